@@ -40,6 +40,13 @@ struct HeadLayout {
   bool operator==(const HeadLayout&) const = default;
 };
 
+// A token's odds are its probability over the target's, times e^-kOddsShift, and at most
+// e^kLargestLogOdds. The shift centres them in the range of f32 and bf16, so that a softmax needs
+// no row maximum until a token is e^110 times as likely as the target.
+inline constexpr float kOddsShift = 44;
+inline constexpr float kLargestLogOdds = 66;
+inline constexpr int64_t kOddsPerSum = 128;
+
 // What changes from one optimizer step to the next. It lives in device memory, so that the
 // update's launches can be recorded once.
 struct UpdateSettings {

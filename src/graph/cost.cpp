@@ -53,7 +53,12 @@ int64_t untouched_bytes(const op::RotaryBackward& op) {
 }
 
 int64_t untouched_bytes(const op::AttentionBackward& op) {
-  return op.fp8 ? op.d_qkv.bytes() - value_head_bytes(op.d_qkv, op.forward.heads) : 0;
+  return (op.fp8 ? op.d_qkv.bytes() - value_head_bytes(op.d_qkv, op.forward.heads) : 0) +
+         (op.out_dots ? op.forward.out.bytes() : 0);
+}
+
+int64_t untouched_bytes(const op::OddsLoss& op) {
+  return 2 * op.odds.bytes() - op.odds.rows * size_of(op.odds.dtype);
 }
 
 int64_t untouched_bytes(const op::ValueEmbed& op) {
@@ -100,7 +105,9 @@ std::string stages_of(const op::Matmul& op) {
   stages += stages_of(op.rotation);
   if (op.value_embedding.table) stages += "+value_embed";
   if (op.residual) stages += "+residual";
+  if (op.odds.sums) stages += "+softmax_odds";
   if (op.column_sums) stages += "+column_sum";
+  if (op.head_dots.dots) stages += "+head_dots";
   return stages;
 }
 

@@ -67,8 +67,9 @@ struct NormBackward {
   Value d_x, d_gain, d_bias;
   Fp8Values fp8;          // of d_x
   Value d_x_column_sums;  // optional: a ColumnSum of d_x
+  Value d_out_scales;     // optional: ScaleRows comes first
   Operands operands() {
-    return Operands{{&d_out, &x, &gain, &mean, &rstd, &d_x_so_far},
+    return Operands{{&d_out, &x, &gain, &mean, &rstd, &d_x_so_far, &d_out_scales},
                     {&d_x},
                     {&d_gain, &d_bias, &d_x_column_sums}}
         .with(fp8);
@@ -164,6 +165,20 @@ struct GatedLookUp {
   Value tokens, table, gate;
 };
 
+// Turns logits into their odds (core/kinds.h) times the cap's derivative, and padding into zeros.
+struct SoftmaxOdds {
+  Value target_scores;
+  Value sums;  // f32 (ceil(cols / kOddsPerSum), tokens), written: of the odds alone
+  int64_t vocab = 0;
+  float cap = 0;
+};
+
+// dots[h, r] = the dot product of head h in row r of a result and of `with`
+struct HeadDots {
+  Value with;
+  Value dots;  // f32 (heads, tokens), written
+};
+
 // out = epilogue(a * b). The epilogue's stages run in the order of their fields, and a stage whose
 // operand is absent is skipped. The model asks only for a bias; passes add the rest.
 struct Matmul {
@@ -171,6 +186,8 @@ struct Matmul {
   MatmulLayout layout = MatmulLayout::nt;
   Value a, b;
   Value a_scale, b_scale;  // of FP8 operands
+  // Many tiny terms meet a large one, and FP8 tensor cores' short accumulator would drop them.
+  bool has_tiny_terms = false;
 
   Value bias;
   ActivationKind activation = ActivationKind::none;
@@ -179,11 +196,13 @@ struct Matmul {
   HeadRotation rotation;
   GatedLookUp value_embedding;
   Value residual;  // a narrower one is added to the first columns
+  SoftmaxOdds odds;
 
   Value out;
   bool accumulate = false;  // out is f32, and is added to
   Fp8Values fp8;
   Value column_sums;  // optional: a ColumnSum of the result
+  HeadDots head_dots;
 
   bool transposes_a() const { return stoker::transposes_a(layout); }
   bool transposes_b() const { return stoker::transposes_b(layout); }
@@ -192,11 +211,11 @@ struct Matmul {
   int64_t n() const { return transposes_b() ? b.rows : b.cols; }
 
   Operands operands() {
-    Operands all{
-        {&a, &b, &a_scale, &b_scale, &bias, &saved, &saved_scale, &rotation.table,
-         &value_embedding.tokens, &value_embedding.table, &value_embedding.gate, &residual},
-        {&preactivation, &rotation.rstd},
-        {&column_sums}};
+    Operands all{{&a, &b, &a_scale, &b_scale, &bias, &saved, &saved_scale, &rotation.table,
+                  &value_embedding.tokens, &value_embedding.table, &value_embedding.gate, &residual,
+                  &odds.target_scores, &head_dots.with},
+                 {&preactivation, &rotation.rstd, &odds.sums, &head_dots.dots},
+                 {&column_sums}};
     (accumulate ? all.updates : all.writes).push_back(&out);
     return all.with(fp8);
   }
@@ -290,11 +309,12 @@ struct AttentionBackward {
   static constexpr const char* kName = "attention_backward";
   Attention forward;
   Value d_out, d_qkv;
+  Value out_dots;         // optional: the HeadDots of d_out and forward.out
   HeadRotation rotation;  // optional: RotaryBackward follows
   Fp8Values fp8;          // only with a rotation; d_qkv is then absent, or holds only value heads
   Operands operands() {
     return Operands{{&forward.qkv, &forward.document_starts, &forward.out, &forward.log_sum_exp,
-                     &d_out, &rotation.table, &rotation.rstd},
+                     &d_out, &out_dots, &rotation.table, &rotation.rstd},
                     {&d_qkv},
                     {}}
         .with(fp8);
@@ -316,6 +336,34 @@ struct CrossEntropy {
     (gradient_scale != 0 && !fp8 ? all.updates : all.reads).push_back(&logits);
     return all.with(fp8);
   }
+};
+
+// scores[r] = the capped logit x[r] * weight[targets[r]], or 0 for a negative target
+struct TargetScores {
+  static constexpr const char* kName = "target_scores";
+  Value x, weight, targets, scores;
+  float cap = 0;
+  Operands operands() { return {{&x, &weight, &targets}, {&scores}, {}}; }
+};
+
+// CrossEntropy from a SoftmaxOdds. It changes only each row's target in `odds`, after which the
+// logits' gradient is row_scales[r] * odds[r].
+struct OddsLoss {
+  static constexpr const char* kName = "odds_loss";
+  Value odds, sums, target_scores, targets;
+  Value row_loss, row_scales;
+  float cap = 0;
+  float gradient_scale = 0;
+  Operands operands() {
+    return {{&sums, &target_scores, &targets}, {&row_loss, &row_scales}, {&odds}};
+  }
+};
+
+// out[r] = scales[r] * x[r]
+struct ScaleRows {
+  static constexpr const char* kName = "scale_rows";
+  Value x, scales, out;
+  Operands operands() { return {{&x, &scales}, {&out}, {}}; }
 };
 
 // The head's matmul and its loss. No backend sees it: chunk_loss expands it into Matmul and
@@ -418,8 +466,9 @@ using Op =
                  op::Activation, op::ActivationBackward, op::Rotary, op::RotaryBackward, op::Matmul,
                  op::MatmulNorm, op::MatmulNormBackward, op::ColumnSum, op::Gate, op::GateBackward,
                  op::ValueEmbed, op::ValueEmbedBackward, op::DocumentStarts, op::Attention,
-                 op::AttentionBackward, op::CrossEntropy, op::HeadLoss, op::Quantize,
-                 op::QuantizeGroup, op::Sum, op::Zero, op::Cast, op::AdamW, op::Muon>;
+                 op::AttentionBackward, op::CrossEntropy, op::TargetScores, op::OddsLoss,
+                 op::ScaleRows, op::HeadLoss, op::Quantize, op::QuantizeGroup, op::Sum, op::Zero,
+                 op::Cast, op::AdamW, op::Muon>;
 
 const char* name_of(const Op& op);
 

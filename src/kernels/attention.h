@@ -41,6 +41,10 @@ struct AttentionBackward {
   void* workspace = nullptr;  // 256-byte aligned, contents arbitrary
   bool deterministic = false;
 
+  // Only where the kernel `takes_out_dots`, and optional: each head's sum of out * d_out, as
+  // (heads, batch, length).
+  const float* out_dots = nullptr;
+
   // Only where the kernel `fuses_rotation`: d_q and d_k go on through rotary_backward().
   const float* rotary_table = nullptr;
   const float* head_rstd = nullptr;
@@ -58,6 +62,7 @@ struct AttentionKernel {
   void (*forward)(const AttentionForward&, cudaStream_t);
   void (*backward)(const AttentionBackward&, cudaStream_t);
   bool (*fuses_rotation)(const AttentionShape&) = [](const AttentionShape&) { return false; };
+  bool takes_out_dots = false;
 };
 
 const AttentionKernel& hopper_attention();  // only with kHasHopperKernels

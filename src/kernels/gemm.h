@@ -37,6 +37,22 @@ struct GatedLookUp {
   Tensor gate;    // f32 (m, kv_heads)
 };
 
+// With score = cap * tanh(x / cap), or x where the cap is 0, and r the row, an element x becomes
+// d score / dx * exp(min(score - target_scores[r] - kOddsShift, kLargestLogOdds)). Columns from
+// `vocab` on become zeros.
+struct SoftmaxOdds {
+  Tensor target_scores;  // f32 (m, 1)
+  Tensor sums;           // f32 (ceil(n / kOddsPerSum), m), written: of the exponentials alone
+  int64_t vocab = 0;
+  float cap = 0;
+};
+
+// dots[h, r] = the dot product of head h in row r of `with` and of the result, once it is rounded.
+struct HeadDots {
+  Tensor with;  // bf16 (m, n)
+  Tensor dots;  // f32 (heads, m), written
+};
+
 // out = epilogue(a * b), accumulated in fp32. The epilogue's stages run in the order of their
 // fields, and a stage whose operand is absent is skipped.
 struct Gemm {
@@ -46,6 +62,7 @@ struct Gemm {
   Tensor a, b;
   const Fp8Scale* a_scale = nullptr;
   const Fp8Scale* b_scale = nullptr;
+  bool has_tiny_terms = false;  // see needs_wide_sums
 
   Tensor bias;  // f32 (1, n)
 
@@ -76,6 +93,8 @@ struct Gemm {
   RowMix mix;
   RowNorm norm;
 
+  SoftmaxOdds odds;  // only as the sole stage
+
   // bf16, or f32 with `accumulate` (out += result). May be absent when `fp8` is wanted alone.
   Tensor out;
   bool accumulate = false;
@@ -83,6 +102,7 @@ struct Gemm {
 
   // f32 (1, n): each column of the result, before it is rounded, is added to it atomically.
   Tensor column_sums;
+  HeadDots head_dots;
 
   bool deterministic = false;  // the same bits on every run
   Tensor workspace;
@@ -99,6 +119,15 @@ inline ProductShape shape_of(const Gemm& gemm) {
   const bool b_by_k = gemm.layout == MatmulLayout::tn || gemm.layout == MatmulLayout::nn;
   return {a_by_k ? gemm.a.cols : gemm.a.rows, b_by_k ? gemm.b.cols : gemm.b.rows,
           a_by_k ? gemm.a.rows : gemm.a.cols};
+}
+
+// FP8 tensor cores keep about 14 bits of a sum, and drop the terms below that. Such products must
+// move their partial sums to fp32 often, which costs about a tenth of the speed.
+inline bool needs_wide_sums(const Gemm& gemm) {
+  constexpr int64_t kLongestShortSum = 8192;
+  return is_fp8(gemm.a.dtype) &&
+         (gemm.has_tiny_terms || (gemm.out && gemm.out.dtype == DType::f32) ||
+          shape_of(gemm).k > kLongestShortSum);
 }
 
 // Whether our Hopper kernels compute this product. It looks only at shapes, dtypes and which

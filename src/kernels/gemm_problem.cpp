@@ -52,7 +52,9 @@ std::string GemmCase::epilogue() const {
   add(residual, "residual");
   add(mix, derivative ? "mix'" : "mix");
   add(norm, derivative ? "norm'" : "norm");
+  add(odds_vocab > 0, "softmax odds");
   add(column_sums, "column sums");
+  add(dotted_head_size > 0, "head dots");
   add(is_fp8(out), name_of(out));
   add(accumulate, "accumulate");
   return text.empty() ? "none" : text;
@@ -63,6 +65,7 @@ GemmProblem::GemmProblem(const GemmCase& spec) {
   const auto [m, n, k] = spec.shape;
   const DType b_type = is_fp8(spec.type) ? DType::e4m3 : spec.type;
   gemm_.layout = spec.layout;
+  gemm_.has_tiny_terms = spec.has_tiny_terms;
   gemm_.a = random(spec.type, m, k);
   gemm_.b = random(b_type, n, k, Draw::weight);
   if (spec.layout == tn || spec.layout == tt) std::swap(gemm_.a.rows, gemm_.a.cols);
@@ -86,6 +89,10 @@ GemmProblem::GemmProblem(const GemmCase& spec) {
   if (spec.residual) {
     gemm_.residual =
         random(DType::bf16, m, spec.norm && spec.derivative ? std::min<int64_t>(n, 32) : n);
+  }
+  if (spec.odds_vocab > 0) {
+    gemm_.odds = {random(DType::f32, m, 1), allocate(DType::f32, ceil_div(n, kOddsPerSum), m),
+                  spec.odds_vocab, spec.odds_cap};
   }
   add_outputs(spec);
   if (spec.norm) add_norm(spec);
@@ -157,6 +164,10 @@ void GemmProblem::add_outputs(const GemmCase& spec) {
     gemm_.out = spec.accumulate ? random(spec.out, m, width) : allocate(spec.out, m, width);
   }
   if (spec.column_sums) gemm_.column_sums = random(DType::f32, 1, width);
+  if (spec.dotted_head_size > 0) {
+    gemm_.head_dots = {random(DType::bf16, m, n),
+                       allocate(DType::f32, n / spec.dotted_head_size, m)};
+  }
   gemm_.accumulate = spec.accumulate;
   gemm_.deterministic = spec.deterministic;
   gemm_.workspace = allocate(DType::byte, 1, kGemmWorkspaceBytes);

@@ -23,9 +23,13 @@ struct GemmCase {
   bool residual = false;
   bool norm = false;  // with `derivative`, its gradient
   bool mix = false;
+  int64_t odds_vocab = 0;  // with one, the product becomes softmax odds
+  float odds_cap = 0;
   bool column_sums = false;
+  int64_t dotted_head_size = 0;  // with one, head dots are taken
   bool accumulate = false;
   bool deterministic = false;
+  bool has_tiny_terms = false;
 
   // Such as "bias + gelu".
   std::string epilogue() const;

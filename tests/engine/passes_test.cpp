@@ -13,12 +13,33 @@ int64_t count_forward(const Step& step, const std::string& text) {
   });
 }
 
+int64_t count_named(const Step& step, const std::string& text) {
+  return std::ranges::count_if(step.plan.pass.graph.nodes, [&](const Node& node) {
+    return describe(node).find(text) != std::string::npos;
+  });
+}
+
 template <typename Kind>
 int64_t count_of(const Step& step) {
   return std::ranges::count_if(step.plan.pass.graph.nodes, [](const Node& node) {
     return std::holds_alternative<Kind>(node.op);
   });
 }
+
+// The CPU has a kernel for every fusion, even those that do not pay there.
+class FusesAll final : public Target {
+ public:
+  explicit FusesAll(const Target& cpu) : cpu_(&cpu) {}
+
+  DType compute_type() const override { return cpu_->compute_type(); }
+  bool can_fuse(const Op& /*op*/) const override { return true; }
+  int64_t workspace_bytes(const Op& op) const override { return cpu_->workspace_bytes(op); }
+  std::string kernel_name(const Op& op) const override { return cpu_->kernel_name(op); }
+  int64_t loss_chunk_rows(int64_t /*vocab*/) const override { return 40; }
+
+ private:
+  const Target* cpu_;
+};
 
 class Passes : public ::testing::TestWithParam<std::string> {
  protected:
@@ -44,6 +65,24 @@ TEST_P(Passes, FusedEqualsUnfused) {
   EXPECT_EQ(count_forward(fused, "+residual"), 6);
   EXPECT_EQ(count_of<op::MatmulNorm>(fused), 6);
   EXPECT_GE(count_of<op::MatmulNormBackward>(fused), 6);
+  EXPECT_EQ(count_named(fused, "+head_dots"), 3);
+}
+
+TEST_P(Passes, LossFromOddsEqualsCrossEntropy) {
+  const Step fused = run_step(*cpu, request, FusesAll(cpu->select_kernels(request.kernels())));
+  request.fuse = false;
+  expect_same_step(fused, run(), 1e-6, 1e-5);
+  EXPECT_EQ(count_of<op::CrossEntropy>(fused), 0);
+  EXPECT_EQ(count_named(fused, "+softmax_odds"), 3);
+}
+
+TEST_P(Passes, TheHeadsInputGradientKeepsItsTinyTermsInFp8) {
+  request.fp8 = request.fp8_head = true;
+  const RunPlan plan = plan_run(request, cpu->select_kernels(request.kernels()));
+  const std::vector<Node>& nodes = plan.pass.graph.nodes;
+  const auto node = std::ranges::find(nodes, "head.d_input", &Node::label);
+  ASSERT_NE(node, nodes.end());
+  EXPECT_TRUE(is_fp8(matmul_in(node->op)->a.dtype) && matmul_in(node->op)->has_tiny_terms);
 }
 
 TEST_P(Passes, RecomputationChangesMemoryAndNotResults) {
@@ -95,6 +134,23 @@ TEST_P(Passes, Fp8IsNearFullPrecisionWhetherFusedOrRecomputed) {
   EXPECT_NEAR(unfused.summary.loss, fused.summary.loss, 1e-3);
   EXPECT_LT(count_of<op::Quantize>(fused), count_of<op::Quantize>(unfused));
   EXPECT_EQ(count_of<op::QuantizeGroup>(fused), 1);
+}
+
+TEST(LossFromOdds, HoldsForTargetsFarBehindTheBestToken) {
+  const std::unique_ptr<Device> cpu = open_cpu_device(1);
+  const PlanRequest request = small_request("llama");
+  const Target& target = cpu->select_kernels(request.kernels());
+  const Step truth = run_step(*cpu, request, target, kSteepHead);
+  EXPECT_GT(truth.summary.loss, 40);
+  expect_same_step(run_step(*cpu, request, FusesAll(target), kSteepHead), truth, 1e-4, 1e-4);
+}
+
+TEST(LossFromOdds, StaysFiniteBeyondItsRange) {
+  const std::unique_ptr<Device> cpu = open_cpu_device(1);
+  const PlanRequest request = small_request("llama");
+  const Step step = run_step(*cpu, request, FusesAll(cpu->select_kernels(request.kernels())), 1e4);
+  EXPECT_GT(step.summary.loss, TrainConfig{}.max_loss);
+  EXPECT_TRUE(std::isfinite(step.summary.loss) && std::isfinite(step.summary.grad_norm));
 }
 
 TEST(EmbeddingNorm, GradientMayBeSummedByTokenFirst) {

@@ -41,6 +41,9 @@ inline PlanRequest small_request(const std::string& name, int64_t context = 24) 
   return request;
 }
 
+// With it the losses of the small models without a cap average about 50, and reach about 100.
+inline constexpr double kSteepHead = 28;
+
 // Zipf-like, as text is.
 inline std::vector<int32_t> random_rows(const PlanRequest& request) {
   Random random(7);
@@ -52,11 +55,12 @@ inline std::vector<int32_t> random_rows(const PlanRequest& request) {
 }
 
 // No weight is left zero, which would hide the gradients behind it.
-inline void randomize(Engine& engine) {
+inline void randomize(Engine& engine, double head_factor = 1) {
   for (Parameter parameter : engine.plan().weights.parameters.list()) {
     const double start = parameter.init.kind == Init::Kind::constant ? parameter.init.amount : 0;
     const double fan_in = parameter.shape.size() > 1 ? static_cast<double>(parameter.cols()) : 100;
-    parameter.init = {Init::Kind::uniform, 1 / std::sqrt(fan_in)};
+    const double factor = parameter.name == "head" ? head_factor : 1;
+    parameter.init = {Init::Kind::uniform, factor / std::sqrt(fan_in)};
     std::vector<float> values(parameter.size());
     initialize(parameter, 3, values);
     for (float& value : values) {
@@ -72,9 +76,10 @@ struct Step {
   RunPlan plan;
 };
 
-inline Step run_step(Device& device, const PlanRequest& request) {
-  Engine engine(device, plan_run(request, device.select_kernels(request.kernels())));
-  randomize(engine);
+inline Step run_step(Device& device, const PlanRequest& request, const Target& target,
+                     double head_factor = 1) {
+  Engine engine(device, plan_run(request, target));
+  randomize(engine, head_factor);
   engine.compile();
   engine.poison_arena();
   Step step{engine.compute_gradients(random_rows(request)), {}, engine.plan()};
@@ -82,6 +87,10 @@ inline Step run_step(Device& device, const PlanRequest& request) {
     step.gradients[parameter.name] = engine.read(parameter.in(Region::gradients));
   }
   return step;
+}
+
+inline Step run_step(Device& device, const PlanRequest& request) {
+  return run_step(device, request, device.select_kernels(request.kernels()));
 }
 
 // Each gradient's error is relative to its own norm. Those that all but cancel, such as the keys'

@@ -156,12 +156,13 @@ void attend(const Scores& scores, const Scores::Block& block) {
 }
 
 // With p the probabilities, d_score = p * (d_p - d_out . out). Adds to all three of `d`.
-void attend_backward(const Scores& scores, const Scores::Block& block, Matrix d_out, const Head& d,
-                     Matrix d_out_transposed, Matrix d_tile) {
+// `out_dots` may be null.
+void attend_backward(const Scores& scores, const Scores::Block& block, Matrix d_out,
+                     const float* out_dots, const Head& d, Matrix d_out_transposed, Matrix d_tile) {
   PerQuery log_sum_exp{}, mean_d_p{};
   for (int64_t i = 0; i < block.count; ++i) {
     log_sum_exp[i] = block.log_sum_exp[i];
-    mean_d_p[i] = dot(d_out[i], block.out[i], d_out.cols);
+    mean_d_p[i] = out_dots != nullptr ? out_dots[i] : dot(d_out[i], block.out[i], d_out.cols);
   }
   d_out_transposed = transpose(d_out, 1, d_out_transposed);
   if (block.count < kQueries) clear(d_tile);
@@ -216,11 +217,21 @@ void run(Context& cpu, const op::Attention& op) {
   });
 }
 
+void take_head_dots(Context& cpu, const op::HeadDots& op, Matrix x) {
+  const Matrix with = cpu(op.with), dots = cpu(op.dots);
+  cpu.for_each_row(dots.cols, [&](int64_t r) {
+    const int64_t size = x.cols / dots.rows;
+    for (int64_t head = 0; head < dots.rows; ++head) {
+      dots[head][r] = dot(x[r] + head * size, with[r] + head * size, size);
+    }
+  });
+}
+
 // A task is one KV head of one sequence, so that no two add to the same gradient.
 void run(Context& cpu, const op::AttentionBackward& op) {
   const Scores scores(cpu, op.forward);
   const HeadLayout& layout = op.forward.heads;
-  const Matrix qkv = cpu(op.forward.qkv), d_out = cpu(op.d_out);
+  const Matrix qkv = cpu(op.forward.qkv), d_out = cpu(op.d_out), dots = cpu(op.out_dots);
   const Matrix d_qkv = op.d_qkv ? cpu(op.d_qkv) : cpu.scratch(qkv.rows, qkv.cols);
   const ThreadScratch d_out_transposed = cpu.thread_scratch(layout.head_size, kQueries);
   const ThreadScratch d_tile = cpu.thread_scratch(kKeys, kQueries);
@@ -237,9 +248,11 @@ void run(Context& cpu, const op::AttentionBackward& op) {
       }
       for (int64_t first = 0; first < layout.length; first += kQueries) {
         const Scores::Block block = scores.begin_block(sequence, head, first);
-        const Matrix d_block = d_out.block(sequence * layout.length + first, block.count,
-                                           head * layout.head_size, layout.head_size);
-        attend_backward(scores, block, d_block, d, d_out_transposed.mine(), d_tile.mine());
+        const int64_t row = sequence * layout.length + first;
+        const Matrix d_block =
+            d_out.block(row, block.count, head * layout.head_size, layout.head_size);
+        attend_backward(scores, block, d_block, dots ? dots[head] + row : nullptr, d,
+                        d_out_transposed.mine(), d_tile.mine());
       }
     }
   });

@@ -35,7 +35,12 @@ class CpuTarget final : public Target {
   explicit CpuTarget(int threads) : threads_(threads) {}
 
   DType compute_type() const override { return DType::f32; }
-  bool can_fuse(const Op& /*op*/) const override { return true; }
+
+  // Every op runs fused. Odds would be slower, since a chunk's logits stay in the cache anyway.
+  bool can_fuse(const Op& op) const override {
+    const op::Matmul* matmul = matmul_in(op);
+    return matmul == nullptr || !matmul->odds.sums;
+  }
 
   int64_t workspace_bytes(const Op& op) const override {
     Context rehearsal(threads_);

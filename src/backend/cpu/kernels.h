@@ -40,6 +40,9 @@ void run(Context& cpu, const op::AttentionBackward& op);
 
 // loss.cpp
 void run(Context& cpu, const op::CrossEntropy& op);
+void run(Context& cpu, const op::TargetScores& op);
+void run(Context& cpu, const op::OddsLoss& op);
+void run(Context& cpu, const op::ScaleRows& op);
 
 // sums.cpp
 void run(Context& cpu, const op::ColumnSum& op);
@@ -60,6 +63,10 @@ void add_value_embedding(const int32_t* tokens, Matrix table, Matrix gate, Matri
 
 // ColumnSum's arithmetic. It does nothing without a total.
 void add_column_sums(Context& cpu, Matrix x, Value total);
+
+// These two stages of a matmul do nothing when their operands are absent.
+void turn_into_odds(Context& cpu, const op::SoftmaxOdds& odds, Matrix logits);
+void take_head_dots(Context& cpu, const op::HeadDots& op, Matrix x);
 
 // RotaryBackward's arithmetic, in place.
 void rotate_back(Context& cpu, const op::HeadRotation& heads, Matrix qkv, Matrix d_qkv);

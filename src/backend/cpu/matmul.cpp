@@ -100,8 +100,10 @@ Matrix run(Context& cpu, const op::Matmul& op) {
   if (epilogue.has_stages() && !finish_in_cache) {
     cpu.for_each_row(m, [&](int64_t r) { epilogue.apply(r); });
   }
+  turn_into_odds(cpu, op.odds, epilogue.out());
   quantize(cpu, epilogue.out(), op.fp8);
   add_column_sums(cpu, epilogue.out(), op.column_sums);
+  take_head_dots(cpu, op.head_dots, epilogue.out());
   return epilogue.out();
 }
 

@@ -50,6 +50,7 @@ class NormBackwardRows {
         mean_(cpu(op.mean)),
         rstd_(cpu(op.rstd)),
         so_far_(cpu(op.d_x_so_far)),
+        scales_(cpu(op.d_out_scales)),
         x_is_normalized_(op.x_is_normalized),
         d_gain_(cpu, op.x.rows, op.d_gain),
         d_bias_(cpu, op.x.rows, op.d_bias),
@@ -61,6 +62,10 @@ class NormBackwardRows {
   void apply(int64_t r, const float* d_out, float* d_x) const {
     const int64_t size = x_.cols;
     const float* n = x_is_normalized_ ? x_[r] : normalize(r);
+    if (scales_) {
+      set_scaled(d_x, *scales_[r], d_out, size);
+      d_out = d_x;
+    }
     if (d_bias_) add(d_bias_.share_of(r), d_out, size);
     const float* g = d_out;
     if (gain_) {
@@ -98,7 +103,7 @@ class NormBackwardRows {
     return n;
   }
 
-  Matrix d_out_, x_, gain_, mean_, rstd_, so_far_;
+  Matrix d_out_, x_, gain_, mean_, rstd_, so_far_, scales_;
   bool x_is_normalized_;
   SumOverRows d_gain_, d_bias_, d_x_sums_;
   ThreadScratch normalized_;

@@ -50,12 +50,17 @@ bool CudaTarget::can_fuse(const Op& op) const {
   if (const auto* fused = std::get_if<op::MatmulNormBackward>(&op))
     return has_kernel_for(*fused, card_, deterministic_);
   if (const auto* backward = std::get_if<op::AttentionBackward>(&op)) {
-    return attention_->fuses_rotation(shape_of(backward->forward)) && !backward->fp8.transposed &&
+    return (!backward->rotation.table || attention_->fuses_rotation(shape_of(backward->forward))) &&
+           (!backward->out_dots || attention_->takes_out_dots) && !backward->fp8.transposed &&
            (!backward->fp8 || backward->fp8.plain.dtype == DType::e5m2);
   }
   const auto* matmul = std::get_if<op::Matmul>(&op);
   if (matmul == nullptr) return op_can_fuse(op);
   if (matmul->column_sums && deterministic_) return false;
+  // Over a longer sum, cuBLASLt's lead on our kernel outweighs the pass that the dots spare.
+  constexpr int64_t kLongestDottedBytes = 1536;
+  if (matmul->head_dots.dots && matmul->k() * size_of(matmul->a.dtype) > kLongestDottedBytes)
+    return false;
   const MatmulKernels able = kernels_for(*matmul, card_);
   return able.cublas || able.hopper;
 }
@@ -98,6 +103,7 @@ void CudaTarget::launch(const op::AttentionBackward& op, const Bindings& at, Ten
                         .d_v = d_v,
                         .workspace = workspace.data,
                         .deterministic = deterministic_,
+                        .out_dots = at(op.out_dots).as<float>(),
                         .rotary_table = at(op.rotation.table).as<float>(),
                         .head_rstd = at(op.rotation.rstd).as<float>(),
                         .fp8 = at(op.fp8)},

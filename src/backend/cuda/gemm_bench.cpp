@@ -20,6 +20,7 @@ struct Workload {
   bool bias = false;
   bool rotary = false;
   bool gainless_norms = false;  // they, and QK-norm, are fused
+  float logit_cap = 0;
 };
 
 constexpr int64_t kHeadRows = 16384;
@@ -33,7 +34,8 @@ constexpr Workload kWorkloads[] = {
      ActivationKind::relu_squared,
      false,
      true,
-     true},
+     true,
+     15},
     {"gpt2", 65536, 768, 3072, 50304, {12, 12, 64, 1024}, ActivationKind::gelu, true},
     {"llama", 32768, 1536, 4096, 65536, {12, 6, 128, 2048}, ActivationKind::swiglu, false, true}};
 
@@ -74,6 +76,7 @@ std::vector<Linear> linears_of(const Workload& w, bool fp8) {
   up.forward.activation = down.d_input.activation = w.activation;
   down.d_input.derivative = true;
   out.d_input.column_sums = down.d_input.column_sums = w.bias;
+  out.d_input.dotted_head_size = w.heads.head_size;
   up.forward.out = up.forward.type;
   down.d_input.out = down.d_input.type;
   if (w.gainless_norms) {
@@ -85,7 +88,11 @@ std::vector<Linear> linears_of(const Workload& w, bool fp8) {
       spec->out = spec->type;
     }
   }
-  return {qkv, out, up, down, {"head", kHeadRows, w.width, w.vocab, fp8}};
+  Linear head("head", kHeadRows, w.width, w.vocab, fp8);
+  head.forward.odds_vocab = fp8 ? 0 : w.vocab;
+  head.forward.odds_cap = w.logit_cap;
+  head.d_input.has_tiny_terms = true;
+  return {qkv, out, up, down, head};
 }
 
 double time_ours(const GemmCase& spec, double seconds) {
@@ -103,7 +110,8 @@ double time_cublas(kernels::Cublas& cublas, const GemmCase& spec, double seconds
                                       .layout = is_fp8(spec.type) ? MatmulLayout::nt : spec.layout,
                                       .type = spec.type,
                                       .out = spec.accumulate ? DType::f32 : DType::bf16,
-                                      .accumulate = spec.accumulate});
+                                      .accumulate = spec.accumulate,
+                                      .has_tiny_terms = spec.has_tiny_terms});
   return kernels::sustained_milliseconds([&] { cublas.gemm(problem.gemm(), nullptr); }, seconds);
 }
 

@@ -30,6 +30,7 @@ kernels::Gemm gemm_of(const op::Matmul& op, const At& at) {
           .b = at(op.b),
           .a_scale = scale(op.a_scale),
           .b_scale = scale(op.b_scale),
+          .has_tiny_terms = op.has_tiny_terms,
           .bias = at(op.bias),
           .activation = op.activation,
           .preactivation = at(op.preactivation),
@@ -42,10 +43,12 @@ kernels::Gemm gemm_of(const op::Matmul& op, const At& at) {
           .value_embedding = {at(op.value_embedding.tokens), at(op.value_embedding.table),
                               at(op.value_embedding.gate)},
           .residual = at(op.residual),
+          .odds = {at(op.odds.target_scores), at(op.odds.sums), op.odds.vocab, op.odds.cap},
           .out = at(op.out),
           .accumulate = op.accumulate,
           .fp8 = {at(op.fp8.plain), at(op.fp8.transposed), scale(op.fp8.scale)},
-          .column_sums = at(op.column_sums)};
+          .column_sums = at(op.column_sums),
+          .head_dots = {at(op.head_dots.with), at(op.head_dots.dots)}};
 }
 
 template <typename At>
@@ -100,12 +103,13 @@ Tensor placeholder(Value value) {
 }
 
 [[maybe_unused]] bool is_bare_rms(const op::NormBackward& norm) {
-  return norm.rstd && !norm.gain && !norm.mean && !norm.d_bias && !norm.d_x_column_sums;
+  return norm.rstd && !norm.gain && !norm.mean && !norm.d_bias && !norm.d_x_column_sums &&
+         !norm.d_out_scales;
 }
 
 std::string key_of(const op::Matmul& op) {
-  return fmt::format("{}/{}/{}/{}x{}x{}", describe({op}), static_cast<int>(op.layout),
-                     name_of(op.a.dtype), op.m(), op.n(), op.k());
+  return fmt::format("{}/{}/{}/{}x{}x{}{}", describe({op}), static_cast<int>(op.layout),
+                     name_of(op.a.dtype), op.m(), op.n(), op.k(), op.has_tiny_terms ? "/tiny" : "");
 }
 
 }  // namespace
@@ -137,7 +141,7 @@ MatmulLauncher::MatmulLauncher(GpuCard card, int64_t cublas_version, bool determ
     : card_(std::move(card)), deterministic_(deterministic) {
   if (deterministic) return;
   std::string name =
-      fmt::format("matmuls-v1-{}-{}-cublas{}.txt", version(), card_.name, cublas_version);
+      fmt::format("matmuls-v2-{}-{}-cublas{}.txt", version(), card_.name, cublas_version);
   std::ranges::replace_if(name, [](char letter) { return letter == ' ' || letter == '/'; }, '_');
   try {
     cache_path_ = join_path(cache_folder(), name);

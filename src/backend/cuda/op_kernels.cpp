@@ -4,6 +4,7 @@
 #include "kernels/portable/ops/cross_entropy.h"
 #include "kernels/portable/ops/embedding.h"
 #include "kernels/portable/ops/norm.h"
+#include "kernels/portable/ops/odds_loss.h"
 #include "kernels/portable/ops/optimizers.h"
 #include "kernels/portable/ops/rotary.h"
 #include "kernels/portable/ops/tokens.h"
@@ -35,9 +36,10 @@ kernels::Norm bind(const op::Norm& op, const Bindings& at) {
 }
 
 kernels::NormBackward bind(const op::NormBackward& op, const Bindings& at) {
-  return {at(op.d_out),  at(op.x),           at(op.gain),       at(op.mean),
-          at(op.rstd),   op.x_is_normalized, at(op.d_x_so_far), at(op.d_x),
-          at(op.d_gain), at(op.d_bias),      at(op.fp8),        at(op.d_x_column_sums)};
+  return {at(op.d_out),       at(op.x),           at(op.gain),       at(op.mean),
+          at(op.rstd),        op.x_is_normalized, at(op.d_x_so_far), at(op.d_x),
+          at(op.d_gain),      at(op.d_bias),      at(op.fp8),        at(op.d_x_column_sums),
+          at(op.d_out_scales)};
 }
 
 kernels::Quantize bind(const op::Quantize& op, const Bindings& at) {
@@ -161,6 +163,23 @@ void launch(const op::CrossEntropy& op, const LaunchContext& context) {
                          context.stream);
 }
 
+void launch(const op::TargetScores& op, const LaunchContext& context) {
+  const Bindings& at = context.at;
+  kernels::target_scores(at(op.x), at(op.weight), at(op.targets), op.cap, at(op.scores),
+                         context.stream);
+}
+
+void launch(const op::OddsLoss& op, const LaunchContext& context) {
+  const Bindings& at = context.at;
+  kernels::odds_loss({at(op.odds), at(op.sums), at(op.target_scores), at(op.targets),
+                      at(op.row_loss), at(op.row_scales), op.cap, op.gradient_scale},
+                     context.stream);
+}
+
+void launch(const op::ScaleRows& op, const LaunchContext& context) {
+  kernels::scale_rows(context.at(op.x), context.at(op.scales), context.at(op.out), context.stream);
+}
+
 void launch(const op::Quantize& op, const LaunchContext& context) {
   kernels::quantize(bind(op, context.at), context.stream);
 }
@@ -254,7 +273,7 @@ struct CanFuse {
   }
   bool operator()(const op::MixNormBackward& op) const {
     return op.norm.d_out.cols <= kernels::kWidestMixedNorm && !op.norm.fp8 &&
-           !op.norm.d_x_column_sums && norm_can_write(op.mix.fp8);
+           !op.norm.d_x_column_sums && !op.norm.d_out_scales && norm_can_write(op.mix.fp8);
   }
   bool operator()(const op::MixBackward& op) const { return !op.fp8.transposed; }
   bool operator()(const op::RotaryBackward& op) const { return !op.fp8.transposed; }

@@ -23,6 +23,7 @@ void append_chunk(Graph& graph, const op::HeadLoss& head, int64_t first, int64_t
   graph.append(op::Matmul{.layout = MatmulLayout::nn,
                           .a = loss.logits,
                           .b = head.weight,
+                          .has_tiny_terms = true,
                           .out = head.d_x.row_range(first, rows)},
                "head.d_input");
 }

@@ -4,6 +4,7 @@
 namespace stoker {
 
 void fuse(Graph& graph, const Target& target) {
+  fuse_loss(graph, target);
   fuse_embedding_norm(graph);
   fuse_matmuls(graph, target);
   fuse_norms(graph, target);

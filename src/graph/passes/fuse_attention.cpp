@@ -16,6 +16,28 @@ void rotate_before_value_embeddings(Graph& graph) {
   }
 }
 
+// Attention's gradient starts from the dot products of its result with that result's gradient. The
+// matmul that makes the gradient has it in registers.
+void take_dots_in_matmuls(Graph& graph, const Target& target) {
+  const Dataflow flow(graph);
+  for (size_t late = 0; late < graph.nodes.size(); ++late) {
+    auto* attention = std::get_if<op::AttentionBackward>(&graph.nodes[late].op);
+    const auto early =
+        attention != nullptr ? flow.last_writer(attention->d_out, late) : std::nullopt;
+    if (!early || flow.last_writer(attention->forward.out, late) > early) continue;
+    auto* matmul = std::get_if<op::Matmul>(&graph.nodes[*early].op);
+    if (matmul == nullptr || matmul->out != attention->d_out) continue;
+
+    op::Matmul giver = *matmul;
+    op::AttentionBackward taker = *attention;
+    taker.out_dots = graph.temporary(taker.forward.heads.heads, taker.d_out.rows, DType::f32);
+    giver.head_dots = {taker.forward.out, taker.out_dots};
+    if (!target.can_fuse(giver) || !target.can_fuse(taker)) continue;
+    *matmul = giver;
+    *attention = taker;
+  }
+}
+
 }  // namespace
 
 void fuse_attention(Graph& graph, const Target& target) {
@@ -29,6 +51,7 @@ void fuse_attention(Graph& graph, const Target& target) {
     return op;
   };
   merge<op::AttentionBackward>(graph, target, &op::RotaryBackward::d_qkv, combine);
+  take_dots_in_matmuls(graph, target);
 }
 
 }  // namespace stoker

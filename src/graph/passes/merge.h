@@ -48,6 +48,7 @@ void merge(Graph& graph, const Target& target, Value Consumer::* link, Combine c
 }
 
 // The parts of fuse(), in the order that they run.
+void fuse_loss(Graph& graph, const Target& target);
 void fuse_embedding_norm(Graph& graph);
 void fuse_matmuls(Graph& graph, const Target& target);
 void fuse_norms(Graph& graph, const Target& target);

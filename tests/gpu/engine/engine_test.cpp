@@ -67,6 +67,15 @@ TEST_F(OnGpu, WideHeadsMatchTheCpu) {
   }
 }
 
+// So steep a softmax magnifies the rounding of the head's input, which moves a logit by about 0.1.
+TEST_F(OnGpu, TargetsFarBehindTheBestTokenMatchTheCpu) {
+  const PlanRequest request = small_request("llama", 204);
+  const auto run = [&](Device& device) {
+    return run_step(device, request, device.select_kernels(request.kernels()), kSteepHead);
+  };
+  expect_same_step(run(*gpu), run(*open_cpu_device()), 0.1, 0.1);
+}
+
 // The pass that is compared replays a CUDA graph.
 TEST_F(OnGpu, CudnnAttentionMatchesTheCpu) {
   if (std::ranges::count(this_build().attention_kernels, "cudnn") == 0) {

@@ -8,6 +8,7 @@
 
 #include "gpu/gemm/truth.h"
 #include "kernels/gemm_problem.h"
+#include "kernels/vendor/cublas.h"
 
 namespace stoker::kernels {
 namespace {
@@ -40,17 +41,29 @@ std::string describe(const GemmCase& spec) {
                      spec.shape.k, name_of(spec.type), layout, spec.epilogue());
 }
 
+void expect_within(const char* name, const Tensor& tensor, const Matrix& truth, double relative,
+                   double absolute, const Fp8Scale* scale = nullptr) {
+  const std::string faults = find_faults(download(tensor, scale), truth, relative, absolute);
+  EXPECT_TRUE(faults.empty()) << "output '" << name << "': " << faults;
+  std::vector<uint8_t> guard(GemmProblem::kGuardBytes);
+  cudaMemcpy(guard.data(), tensor.as<char>() + tensor.bytes(), guard.size(), cudaMemcpyDefault);
+  EXPECT_EQ(std::ranges::count(guard, 0xFF), std::ssize(guard)) << name << " was overrun";
+}
+
 void expect_close(const char* name, const Gemm& gemm, const Tensor& tensor, const Matrix& truth,
                   const Fp8Scale* scale = nullptr) {
   if (!tensor) return;
   const double absolute = noise_of(gemm) * truth.root_mean_square() +
                           underflow_of(tensor.dtype) * download(scale).scale;
-  const std::string faults =
-      find_faults(download(tensor, scale), truth, rounding_of(tensor.dtype), absolute);
-  EXPECT_TRUE(faults.empty()) << "output '" << name << "': " << faults;
-  std::vector<uint8_t> guard(GemmProblem::kGuardBytes);
-  cudaMemcpy(guard.data(), tensor.as<char>() + tensor.bytes(), guard.size(), cudaMemcpyDefault);
-  EXPECT_EQ(std::ranges::count(guard, 0xFF), std::ssize(guard)) << name << " was overrun";
+  expect_within(name, tensor, truth, rounding_of(tensor.dtype), absolute, scale);
+}
+
+// Odds span many powers of ten, so each is held to its own size. An error in a score is a relative
+// error in its odds, and the GPU's tanh is within 2^-11.
+void expect_right_odds(const Gemm& gemm, const GemmTruth& truth) {
+  const double noise = 0x1p-12 + gemm.odds.cap * 0x1p-11;
+  expect_within("odds", gemm.out, truth.out, rounding_of(bf16) + noise, 0);
+  expect_within("sums", gemm.odds.sums, truth.odds_sums, noise, 0);
 }
 
 void expect_right_norm(const Gemm& gemm, const GemmTruth& truth) {
@@ -70,11 +83,14 @@ void expect_right_norm(const Gemm& gemm, const GemmTruth& truth) {
 }
 
 void expect_outputs(const Gemm& gemm, const GemmTruth& truth) {
+  if (gemm.odds.sums) return expect_right_odds(gemm, truth);
   expect_close("out", gemm, gemm.out, truth.out);
   expect_close("fp8", gemm, gemm.fp8.plain, truth.out, gemm.fp8.scale);
   expect_close("preactivation", gemm, gemm.preactivation, truth.preactivation);
   expect_close("head_rstd", gemm, gemm.head_rstd, truth.head_rstd);
   expect_close("column_sums", gemm, gemm.column_sums, truth.column_sums);
+  if (gemm.head_dots.dots)
+    expect_within("dots", gemm.head_dots.dots, head_dots_truth(gemm), 0, 1e-3);
   if (gemm.norm.rstd) expect_right_norm(gemm, truth);
   if (gemm.fp8) {
     const double amax = truth.out.largest_magnitude();
@@ -94,7 +110,8 @@ void expect_right(const GemmCase& spec) {
   expect_right(GemmProblem(spec).gemm());
 }
 
-// One row; ragged on every side; and several tiles for every block.
+// One row; ragged on every side; and several tiles for every block. Then the same where blocks keep
+// b.
 void expect_right_at_awkward_sizes(GemmCase spec) {
   const int64_t unit = is_fp8(spec.type) ? 16 : 8;
   const int64_t halves = spec.activation == swiglu && !spec.derivative ? 2 : 1;
@@ -102,6 +119,12 @@ void expect_right_at_awkward_sizes(GemmCase spec) {
                                    {333, 384 + unit, 1152 + unit},
                                    {51'000, 2 * unit, 128 + unit}}) {
     spec.shape = {shape.m, shape.n * halves, shape.k};
+    expect_right(spec);
+  }
+  if (!is_fp8(spec.type)) return;
+  for (const ProductShape shape :
+       {ProductShape{13'001, 416, 272}, {1, 224, 512}, {19'000, 160, 400}}) {
+    spec.shape = shape;
     expect_right(spec);
   }
 }
@@ -180,6 +203,19 @@ TEST_P(HopperEpilogue, ColumnSumsOfADerivative) {
   expect_right_column_sums(spec);
 }
 
+TEST_P(HopperEpilogue, HeadDots) {
+  for (const int64_t head_size : {64, 128}) {
+    for (const auto& [m, heads, k] : {ProductShape{1, 1, 16}, {333, 5, 1168}, {9'001, 4, 144}}) {
+      GemmCase spec = backward();
+      spec.shape = {m, heads * head_size, k};
+      spec.dotted_head_size = head_size;
+      expect_right(spec);
+      spec.column_sums = true;
+      expect_right(spec);
+    }
+  }
+}
+
 TEST_P(HopperEpilogue, Rotary) {
   for (const int64_t head_size : {64, 128}) {
     for (const bool head_norm : {false, true}) {
@@ -196,11 +232,12 @@ TEST_P(HopperEpilogue, Rotary) {
   }
 }
 
-// Two ragged tiles with a long sum; and several tiles for every block, with a sum of one stage.
+// Two ragged tiles with a long sum; several tiles for every block, with a sum of one stage; and an
+// even number of heads, for which FP8 keeps b.
 TEST_P(HopperEpilogue, ValueEmbedding) {
-  for (const auto& [m, k] : {std::pair{150, 1168}, {7'500, 48}}) {
+  for (const auto& [m, heads, k] : {ProductShape{150, 3, 1168}, {7'500, 3, 48}, {7'500, 2, 400}}) {
     GemmCase spec = forward();
-    spec.heads = {.heads = 3, .kv_heads = 2, .head_size = 128, .length = 75};
+    spec.heads = {.heads = heads, .kv_heads = 2, .head_size = 128, .length = 75};
     spec.head_norm = spec.value_embedding = true;
     spec.bias = m == 150;
     spec.shape = {m, spec.heads.packed_width(), k};
@@ -297,6 +334,56 @@ TEST_P(HopperEpilogue, NormsGiveTheSameBitsOnASharedGpu) {
 INSTANTIATE_TEST_SUITE_P(Types, HopperEpilogue, testing::Values(bf16, e4m3),
                          [](const auto& test) { return name_of(test.param); });
 
+// The padding starts within a pair of columns, within a tile, and before the last tile.
+TEST_F(HopperGemm, SoftmaxOdds) {
+  for (const float cap : {0.0F, 15.0F}) {
+    for (const auto& [shape, vocab] : {std::pair{ProductShape{1, 8, 8}, 3},
+                                       {{333, 392, 1160}, 383},
+                                       {{9'000, 512, 136}, 512},
+                                       {{130, 320, 64}, 301}}) {
+      expect_right({.shape = shape, .odds_vocab = vocab, .odds_cap = cap});
+    }
+  }
+}
+
+TEST_F(HopperGemm, OddsStayFiniteAgainstAHopelessTarget) {
+  const GemmProblem problem({.shape = {2, 256, 64}, .odds_vocab = 256});
+  const float scores[] = {-110, -1000};
+  check(
+      cudaMemcpy(problem.gemm().odds.target_scores.data, scores, sizeof scores, cudaMemcpyDefault),
+      "setting the targets' scores");
+  expect_right(problem.gemm());
+}
+
+TEST_F(HopperGemm, OddsAndReluSquaredKeepANan) {
+  const ProductShape shape{1, 256, 64};
+  const GemmProblem odds({.shape = shape, .odds_vocab = 256});
+  const GemmProblem relu({.shape = shape, .type = e4m3, .out = e4m3, .activation = relu_squared});
+  for (const Gemm& gemm : {odds.gemm(), relu.gemm()}) {
+    check(cudaMemset(gemm.a.data, 0xFF, 2), "making a NaN");
+    hopper_gemm(gemm, nullptr);
+  }
+  EXPECT_TRUE(std::isnan(download(odds.gemm().out)[0][0]));
+  EXPECT_TRUE(std::isnan(download(relu.gemm().fp8.scale).amax));
+}
+
+// As in a softmax's gradient, a fifth of this sum is in terms that are 2^-15 of the first.
+TEST_F(HopperGemm, CublasKeepsTinyFp8TermsWhenAsked) {
+  constexpr int64_t kTerms = 8192;
+  const GemmProblem problem({.shape = {256, 128, kTerms}, .type = e5m2, .has_tiny_terms = true});
+  const Gemm& gemm = problem.gemm();
+  check(cudaMemset(gemm.a.data, float_to_fp8(0x1p-5F, e5m2), gemm.a.bytes()), "filling a");
+  check(cudaMemset2D(gemm.a.data, kTerms, float_to_fp8(0x1p10F, e5m2), 1, gemm.a.rows),
+        "filling a");
+  check(cudaMemset(gemm.b.data, float_to_fp8(1, e4m3), gemm.b.bytes()), "filling b");
+  const GemmTruth truth = gemm_truth(gemm);
+  Cublas cublas;
+  for (int algorithm = 0; algorithm < cublas.algorithm_count(gemm); ++algorithm) {
+    cublas.gemm(gemm, nullptr, algorithm);
+    expect_within("out", gemm.out, truth.out, 0.02, 0);
+  }
+}
+
 TEST_F(HopperGemm, ResidualMayBeTheOutput) {
   const GemmProblem problem({.shape = {3000, 520, 200}, .residual = true});
   Gemm gemm = problem.gemm();
@@ -313,6 +400,21 @@ TEST_F(HopperGemm, Fp8DerivativeMayReadBf16) {
   gemm.saved = in_bf16.gemm().saved;
   gemm.saved_scale = nullptr;
   expect_right(gemm);
+}
+
+TEST_F(HopperGemm, ReluSquaredMayWriteBf16BesideFp8) {
+  for (const DType type : {e4m3, e5m2}) {
+    GemmCase spec{.shape = {333, 400, 144},
+                  .type = type,
+                  .activation = relu_squared,
+                  .derivative = type == e5m2};
+    const GemmProblem in_bf16(spec);
+    spec.out = type;
+    const GemmProblem in_fp8(spec);
+    Gemm gemm = in_bf16.gemm();
+    gemm.fp8 = in_fp8.gemm().fp8;
+    expect_right(gemm);
+  }
 }
 
 // Sums left in the workspace by one launch must not satisfy the next.

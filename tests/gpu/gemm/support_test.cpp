@@ -38,6 +38,14 @@ TEST(HopperSupport, LongFp8SumsAreRefused) {
   EXPECT_FALSE(hopper_gemm_supports(forward(128, 128, 8208, DType::e4m3)));
 }
 
+TEST(HopperSupport, TinyTermsAreRefusedInFp8Only) {
+  for (const DType type : {DType::bf16, DType::e4m3}) {
+    Gemm gemm = forward(128, 128, 128, type);
+    gemm.has_tiny_terms = true;
+    EXPECT_EQ(hopper_gemm_supports(gemm), type == DType::bf16);
+  }
+}
+
 TEST(HopperSupport, NormsNeedTheirRowsAndSumsToFit) {
   EXPECT_TRUE(hopper_gemm_supports(with_norm(forward(262'144, 1024, 512))));
   EXPECT_FALSE(hopper_gemm_supports(with_norm(forward(128, 1032, 512))));
@@ -86,6 +94,21 @@ TEST(TileOrder, VisitsEveryTileOnce) {
       ASSERT_TRUE(m < down && n < across && seen.insert(m * across + n).second);
     }
     EXPECT_EQ(std::ssize(seen), down * across);
+  }
+}
+
+TEST(TileOrder, SideBySideVisitsEveryTileOnceAndKeepsABlocksColumn) {
+  for (const uint32_t across : {1U, 3U, 8U}) {
+    const auto order =
+        sm90::TileOrder::side_by_side({5000, int64_t{across} * 256 - 16, 16}, 128, 128);
+    const uint32_t blocks = 66 / across * across * 2;
+    std::set<int64_t> seen;
+    for (uint32_t job = 0; job < 2 * order.pairs(); ++job) {
+      const auto [m, n] = order.tile_beside(job / 2, job % 2);
+      ASSERT_EQ(n, order.tile_beside(job % blocks / 2, job % 2).n);
+      ASSERT_TRUE(m < 40 && n < int64_t{2} * across && seen.insert(m * 2 * across + n).second);
+    }
+    EXPECT_EQ(seen.size(), 40 * 2 * across);
   }
 }
 

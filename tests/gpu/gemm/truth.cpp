@@ -58,7 +58,7 @@ double gelu(double x) {
 double silu(double x) { return x / (1 + std::exp(-x)); }
 
 // Numerical, so that it shares no algebra with the kernels.
-double slope(double (*function)(double), double x) {
+double slope(const auto& function, double x) {
   constexpr double kStep = 1e-5;
   return (function(x + kStep) - function(x - kStep)) / (2 * kStep);
 }
@@ -160,6 +160,25 @@ void norm_gradient(const Gemm& gemm, GemmTruth& truth) {
   d = weighted_sum(download(mix.a_scale), d, 0, d);
 }
 
+void turn_into_odds(const SoftmaxOdds& odds, GemmTruth& truth) {
+  const Matrix target_scores = download(odds.target_scores);
+  const auto score = [&](double x) {
+    return odds.cap > 0 ? odds.cap * std::tanh(x / odds.cap) : x;
+  };
+  truth.odds_sums = Matrix(odds.sums.rows, odds.sums.cols);
+#pragma omp parallel for num_threads(thread_count())
+  for (int64_t row = 0; row < truth.out.rows; ++row) {
+    for (int64_t col = 0; col < truth.out.cols; ++col) {
+      double& x = truth.out[row][col];
+      const double power = score(x) - target_scores[row][0] - kOddsShift;
+      const double value =
+          col < odds.vocab ? std::exp(std::min<double>(power, kLargestLogOdds)) : 0;
+      truth.odds_sums[col / kOddsPerSum][row] += value;
+      x = value * slope(score, x);
+    }
+  }
+}
+
 }  // namespace
 
 Matrix::Matrix(int64_t rows, int64_t cols) : rows(rows), cols(cols), values(rows * cols) {}
@@ -225,6 +244,7 @@ GemmTruth gemm_truth(const Gemm& gemm) {
   if (gemm.rotary_table) rotate(gemm, truth);
   if (gemm.residual) add(truth.out, gemm.residual);
   if (gemm.norm.rstd) (gemm.norm.backward ? norm_gradient : normalise)(gemm, truth);
+  if (gemm.odds.sums) turn_into_odds(gemm.odds, truth);
   if (gemm.accumulate) add(truth.out, gemm.out);
   if (gemm.column_sums) {
     truth.column_sums = download(gemm.column_sums);
@@ -250,6 +270,14 @@ void add_value_embedding(const GatedLookUp& embedding, const Matrix& rounded, Ma
           rounded[row][first + col] + gate[row][col / head_size] * table[tokens[row]][col];
     }
   }
+}
+
+Matrix head_dots_truth(const Gemm& gemm) {
+  const Matrix out = download(gemm.out), with = download(gemm.head_dots.with);
+  const int64_t heads = gemm.head_dots.dots.rows, size = out.cols / heads;
+  return tabulate(heads, out.rows, [&](int64_t head, int64_t row) {
+    return dot(out[row] + head * size, with[row] + head * size, size);
+  });
 }
 
 std::string find_faults(const Matrix& got, const Matrix& truth, double relative, double absolute) {

@@ -28,7 +28,7 @@ Matrix download(const Tensor& tensor, const Fp8Scale* scale = nullptr);
 
 // What gemm.h says the outputs should be, in float64. Take it before the kernel runs.
 struct GemmTruth {
-  Matrix out, preactivation, head_rstd, column_sums;
+  Matrix out, preactivation, head_rstd, odds_sums, column_sums;
   Matrix rstd, x, mix_a, d_b;
   double d_a_scale = 0, d_b_scale = 0;
 };
@@ -38,6 +38,9 @@ GemmTruth gemm_truth(const Gemm& gemm);
 // few the other way, so this replaces those in `out` starting from `rounded`, the result without
 // it.
 void add_value_embedding(const GatedLookUp& embedding, const Matrix& rounded, Matrix& out);
+
+// Likewise these start from the kernel's own rounded result.
+Matrix head_dots_truth(const Gemm& gemm);
 
 // Says where `got` is further from the truth than `relative` times that value plus `absolute`.
 // Empty if nowhere.

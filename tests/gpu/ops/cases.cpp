@@ -114,6 +114,8 @@ OpCase norm_backward_case(const NormShape& shape, bool bare) {
   } else {
     backward.d_x = test.result(rows, cols);
     if (style == NormStyle::layer && !bare) backward.d_x_column_sums = test.random(1, cols, kF32);
+    if (bare && !copies.plain && !copies.transposed)
+      backward.d_out_scales = test.random(rows, 1, kF32, 0.2F, 1);
     backward.fp8 = test.fp8(rows, cols, copies);
     test.add(backward);
   }

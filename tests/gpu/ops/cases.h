@@ -16,7 +16,8 @@ struct NormShape {
   Copies copies;
 };
 OpCase norm_case(const NormShape& shape);
-// `bare`: nothing is added to the gradient, and a gainless norm is given its result.
+// `bare`, as the final norm's: nothing is added to the gradient, its rows are scaled unless it is
+// in FP8, and a gainless norm is given its result.
 OpCase norm_backward_case(const NormShape& shape, bool bare = false);
 
 OpCase mix_case(int64_t rows, int64_t cols);

@@ -22,6 +22,7 @@ struct NormBackward {
   Tensor d_x_so_far, d_x, d_gain, d_bias;
   Fp8Output fp8;
   Tensor d_x_column_sums;
+  Tensor d_out_scales;  // not with a mix
 };
 void norm_backward(const NormBackward& op, Tensor workspace, cudaStream_t stream);
 // Makes the norm's input again from the mix's, so it never reads norm.x.

@@ -101,10 +101,11 @@ __global__ void __launch_bounds__(kMostNormThreads)
         if (r >= live_rows) break;
         const int64_t to = at + r * cols;
         const Floats n = normalize(r, x[r]);
-        const Floats d = widen(d_out[r]);
+        const float by = !kMix && op.d_out_scales ? op.d_out_scales.as<float>()[row + r] : 1;
+        const Floats d = widen(d_out[r]) * by;
         float mean_g = 0;
-        if constexpr (kAll) mean_g = centered ? share * sums[kRows + r] : 0;
-        Floats d_x = rstd[r] * (d * gain - mean_g - n * (share * sums[r])) + widen(so_far[r]);
+        if constexpr (kAll) mean_g = centered ? share * sums[kRows + r] * by : 0;
+        Floats d_x = rstd[r] * (d * gain - mean_g - n * (share * sums[r] * by)) + widen(so_far[r]);
         if (kMix) {
           d_scales[0] += dot(d_x, widen(a[r]));
           d_scales[1] += dot(d_x, widen(b[r]));

@@ -63,6 +63,7 @@ const AttentionKernel& hopper_attention() {
             hopper::attention_backward(pass, stream);
           },
       .fuses_rotation = fuses_rotation,
+      .takes_out_dots = true,
   };
   return kernel;
 }

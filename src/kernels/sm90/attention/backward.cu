@@ -32,8 +32,8 @@ __device__ float dot_product(uint4 a, uint4 b) {
 }
 
 // A block gathers one query tile's statistics, and clears its share of the counters. Bound by
-// reading out and d_out.
-template <int kHeadSize>
+// reading out and d_out, unless their dot products are given; then a thread takes a row.
+template <int kHeadSize, bool kHasDots>
 __global__ void __launch_bounds__(kStatisticsThreads)
     attention_statistics_kernel(AttentionBackward pass, BackwardPlan plan, void* all_statistics,
                                 int* counters, int counter_count) {
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kStatisticsThreads)
   constexpr int kRowThreads = kHeadSize / 8;
   constexpr int kRowsAtOnce = kStatisticsThreads / kRowThreads;
   const Sizes& sizes = plan.sizes;
-  const int64_t thread = int64_t{blockIdx.x} * kStatisticsThreads + threadIdx.x;
+  const int64_t thread = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   if (thread < counter_count) counters[thread] = 0;
 
   const int head = blockIdx.x % sizes.heads;
@@ -51,9 +51,10 @@ __global__ void __launch_bounds__(kStatisticsThreads)
   auto& statistics =
       static_cast<QueryStatistics<kRows>*>(all_statistics)[sequence * plan.query_tiles + tile];
 
+  const int rounds = kHasDots ? 0 : kRows / kRowsAtOnce;
   uint4 out[kRows / kRowsAtOnce], d_out[kRows / kRowsAtOnce];
 #pragma unroll
-  for (int i = 0; i < kRows / kRowsAtOnce; ++i) {
+  for (int i = 0; i < rounds; ++i) {
     const int query = tile * kRows + i * kRowsAtOnce + threadIdx.x / kRowThreads;
     const Place at = {min(query, sizes.length - 1), head, batch};
     out[i] = __ldcs(packs_of(pass.forward.out, at) + threadIdx.x % kRowThreads);
@@ -66,9 +67,13 @@ __global__ void __launch_bounds__(kStatisticsThreads)
                              : INFINITY;
     statistics.first_key[threadIdx.x] =
         first_visible_key(sizes, pass.forward.document_start, batch, query);
+    if constexpr (kHasDots) {
+      const float* dots = pass.out_dots + (int64_t{head} * sizes.batch + batch) * sizes.length;
+      statistics.delta[threadIdx.x] = dots[min(query, sizes.length - 1)];
+    }
   }
 #pragma unroll
-  for (int i = 0; i < kRows / kRowsAtOnce; ++i) {
+  for (int i = 0; i < rounds; ++i) {
     float delta = dot_product(out[i], d_out[i]);
 #pragma unroll
     for (int span = 1; span < kRowThreads; span *= 2) {
@@ -232,9 +237,11 @@ void launch(const AttentionBackward& pass, cudaStream_t stream) {
       .fp8 = pass.fp8,
       .wants_d_v = pass.d_v.data != nullptr,
   };
-  attention_statistics_kernel<kHeadSize>
-      <<<shape.batch * shape.heads * plan.query_tiles, kStatisticsThreads, 0, stream>>>(
-          pass, plan, workspace + parts.statistics, counters, plan.sum_halves() + 1);
+  const auto gather = pass.out_dots ? attention_statistics_kernel<kHeadSize, true>
+                                    : attention_statistics_kernel<kHeadSize, false>;
+  const int threads = pass.out_dots ? kRows : kStatisticsThreads;
+  gather<<<shape.batch * shape.heads * plan.query_tiles, threads, 0, stream>>>(
+      pass, plan, workspace + parts.statistics, counters, plan.sum_halves() + 1);
   check_launch("hopper attention statistics");
   launch_persistent<BackwardStorage<kHeadSize>>(
       attention_backward_kernel<kHeadSize, kEnding>,

@@ -36,8 +36,23 @@ struct PackedBox {
   __device__ float operator[](int i) const { return i % 2 ? pair(i / 2).y : pair(i / 2).x; }
 };
 
-template <DType kType>
+__device__ __forceinline__ PackedBox<DType::bf16> rounded_to_bf16(const float* values) {
+  PackedBox<DType::bf16> box;
+#pragma unroll
+  for (int p = 0; p < kBoxPairs; ++p)
+    box.pairs[p] = ptx::pack_bf16(values[2 * p], values[2 * p + 1]);
+  return box;
+}
+
+// With kRectify, negative values become zero.
+template <DType kType, bool kRectify = false>
 __device__ __forceinline__ uint16_t to_fp8_pair(float low, float high) {
+  if constexpr (kRectify) {
+    static_assert(kType == DType::e4m3);
+    uint16_t pair;
+    asm("cvt.rn.satfinite.relu.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
   return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE,
                                   kType == DType::e4m3 ? __NV_E4M3 : __NV_E5M2);
 }
@@ -111,26 +126,22 @@ class BoxWriter {
   __device__ explicit BoxWriter(uint32_t slots) : slots_(slots) {}
 
   __device__ void write_bf16(const float* values, const TensorMap& map, int row, int column) {
-    uint32_t pairs[kBoxPairs];
-#pragma unroll
-    for (int p = 0; p < kBoxPairs; ++p) {
-      pairs[p] = ptx::pack_bf16(values[2 * p], values[2 * p + 1]);
-    }
+    const auto rounded = rounded_to_bf16(values);
     const uint32_t slot = acquire({&map, row, column});
 #pragma unroll
     for (int group = 0; group < 4; ++group) {
-      const uint32_t* four = pairs + 4 * group;
+      const uint32_t* four = rounded.pairs + 4 * group;
       ptx::stmatrix(slot + bf16_group_offset(group), four[0], four[1], four[2], four[3]);
     }
   }
 
-  template <DType kType>
+  template <DType kType, bool kRectify>
   __device__ void write_fp8(const float* values, float factor, const TensorMap& map, int row,
                             int column) {
     uint16_t pairs[kBoxPairs];
 #pragma unroll
     for (int p = 0; p < kBoxPairs; ++p) {
-      pairs[p] = to_fp8_pair<kType>(values[2 * p] * factor, values[2 * p + 1] * factor);
+      pairs[p] = to_fp8_pair<kType, kRectify>(values[2 * p] * factor, values[2 * p + 1] * factor);
     }
     const uint32_t slot = acquire({&map, row, column});
 #pragma unroll

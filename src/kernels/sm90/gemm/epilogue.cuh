@@ -4,6 +4,7 @@
 #include "kernels/sm90/gemm/result_writer.cuh"
 #include "kernels/sm90/gemm/rotary.cuh"
 #include "kernels/sm90/gemm/side_inputs.cuh"
+#include "kernels/sm90/gemm/softmax_odds.cuh"
 #include "kernels/sm90/gemm/value_embedding.cuh"
 
 namespace stoker::kernels::sm90 {
@@ -25,6 +26,7 @@ class Epilogue {
     if constexpr (kRecipe.derivative && kRecipe.activation == ActivationKind::relu_squared) {
       factor_ *= is_fp8(kRecipe.saved) ? 2 * sqrtf(args.saved_scale->scale) : 2;
     }
+    if constexpr (kRecipe.prescales()) factor_ *= prescale();
   }
 
   // Starts fetching what the epilogue will read. `row` is this warp's first.
@@ -33,6 +35,7 @@ class Epilogue {
     column_ = column;
     side_.start_tile(row, column);
     if constexpr (kRecipe.value_embedding) embedding_.start_tile(args_, row, column);
+    if constexpr (kHasOdds) odds_.start_tile(args_, row);
     if (kEarlyBias && has_bias()) {
 #pragma unroll
       for (int group = 0; group < kColumnGroups; ++group) bias_[group] = load_bias(group);
@@ -55,6 +58,7 @@ class Epilogue {
       } else {
         if constexpr (kRecipe.head_size > 0)
           rotary_.apply(args_, values, row + lane_index() / 4, column_);
+        if constexpr (kHasOdds) odds_.apply(args_, values, block, row, column_);
         finish_box(values, 2 * block, row, column_);
         finish_box(values + kBoxValues, 2 * block + 1, row, column_ + kBoxColumns);
       }
@@ -72,9 +76,12 @@ class Epilogue {
   static constexpr int kColumnGroups = kTileColumns / 8;
   // Side inputs take the registers that would hold a bias during the main loop.
   static constexpr bool kEarlyBias = kRecipe.side_inputs() == 0;
+  static constexpr bool kHasOdds = kRecipe.odds != OddsStage::none;
 
-  __device__ bool has_bias() const {
-    return !kRecipe.derivative && !kRecipe.column_sums && args_.bias;
+  __device__ bool has_bias() const { return kRecipe.takes_bias() && args_.bias; }
+
+  __device__ float prescale() const {
+    return kRecipe.derivative ? writer_.fp8_factor() : sqrtf(writer_.fp8_factor());
   }
 
   __device__ float2 load_bias(int group) const {
@@ -94,10 +101,11 @@ class Epilogue {
       }
     };
     if (has_bias()) {
+      const float by = kRecipe.prescales() ? prescale() : 1;
       transform([&](float* four, int group) {
         const float2 bias = kEarlyBias ? bias_[group] : load_bias(group);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) four[i] = four[i] * factor_ + (i % 2 ? bias.y : bias.x);
+        for (int i = 0; i < 4; ++i) four[i] = four[i] * factor_ + (i % 2 ? bias.y : bias.x) * by;
       });
     } else {
       transform([&](float* four, int) {
@@ -118,6 +126,9 @@ class Epilogue {
                         ? times_gelu_slope(values[i], saved[i])
                         : values[i] * fast_sqrt(saved[i]);
       }
+    } else if constexpr (kRecipe.prescales()) {
+#pragma unroll
+      for (int i = 0; i < kBoxValues; ++i) values[i] *= fabsf(values[i]);  // the writer rectifies
     } else if constexpr (kRecipe.activation != ActivationKind::none) {
       if (args_.has_preactivation) writer_.write_bf16(values, args_.preactivation[0], row, column);
 #pragma unroll
@@ -132,8 +143,23 @@ class Epilogue {
     } else if constexpr (kRecipe.value_embedding) {
       static_assert(kRecipe.head_size == kTileColumns);
       embedding_.add(values, box, writer_);
+    } else if constexpr (kRecipe.head_dots) {
+      take_head_dots(values, box, row, column);
     }
     writer_.write(values, row, column);
+  }
+
+  // A head is one box or two.
+  __device__ void take_head_dots(const float* values, int box, int row, int column) {
+    const bool is_wide = args_.dotted_head_size > kBoxColumns;
+    if (box % 2 == 0 || !is_wide) dots_[0] = dots_[1] = 0;
+    const auto with = side_[box];
+    const auto rounded = rounded_to_bf16(values);
+#pragma unroll
+    for (int i = 0; i < kBoxValues; ++i) dots_[i / 2 % 2] += rounded[i] * with[i];
+    if (column >= args_.n || (box % 2 == 0 && is_wide)) return;
+    const int64_t head = is_wide ? column / kTileColumns : column / kBoxColumns;
+    store_row_sums(dots_, args_.head_dots + head * args_.m, row, args_.m);
   }
 
   __device__ void swiglu(float* gate, float* up, int row, int column) {
@@ -166,7 +192,9 @@ class Epilogue {
   ResultWriter<kRecipe, Memory::kWriteSlots> writer_;
   Rotary<kRecipe.head_size> rotary_;
   ValueEmbedding embedding_;
+  Odds<kRecipe.odds == OddsStage::capped> odds_;
   ColumnSums column_sums_;
+  float dots_[2];
   int row_ = 0, column_ = 0;
   float factor_;
   float2 bias_[kColumnGroups];

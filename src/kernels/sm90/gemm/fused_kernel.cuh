@@ -10,11 +10,13 @@
 // Blocks are persistent, and tiles are 128 by 128. One warpgroup loads. The two others each own
 // whole tiles and take turns at the tensor cores, so one's epilogue runs during the other's main
 // loop. The card's power limit bounds it, or DRAM when k is short.
+//
+// In FP8 a short k would leave it bound by L2 instead. So where b's whole tile fits in shared
+// memory, a block loads that once and stays in its column of tiles.
 namespace stoker::kernels::sm90 {
 
 template <Recipe kRecipe>
 struct FusedKernel {
-  static constexpr int kStages = 5;  // what shared memory they leave goes to the epilogues
   using Ring = StageRing<kTileRows, kTileColumns, kStages>;
   static constexpr ptx::Major kBMajor =
       kRecipe.layout == MatmulLayout::nt ? ptx::Major::k : ptx::Major::mn;
@@ -35,7 +37,32 @@ struct FusedKernel {
     }
   }
 
+  __device__ static bool keeps_b(const FusedArguments& args) {
+    return kRecipe.may_keep_b() && args.order.is_side_by_side();
+  }
+
+  __device__ static void produce_keeping_b(const FusedArguments& args) {
+    constexpr bool kHalves = kRecipe.halves_width();
+    Ring ring(args.ring_stages);
+    const uint32_t first = blockIdx.x / kClusterBlocks;
+    for (uint32_t pair = first; pair < args.order.pairs(); pair += gridDim.x / kClusterBlocks) {
+      const TileIndex tile = args.order.tile_beside(pair, ptx::cluster_rank());
+#pragma unroll 1
+      for (int stage = 0; stage < args.k_stages; ++stage) {
+        const int k = stage * (kRowBytes / kElementBytes);
+        ring.fill_a(args.a, tile.m * kTileRows, k, pair == first, [&](uint32_t barrier) {
+#pragma unroll
+          for (int panel = 0; panel < kTileColumns / kPanelRows; ++panel) {
+            ptx::tma_load(ring.kept_b(stage) + panel * kPanelBytes, args.b[kHalves ? panel : 0],
+                          barrier, k, tile.n * kOutColumns + (kHalves ? 0 : panel * kPanelRows));
+          }
+        });
+      }
+    }
+  }
+
   __device__ static void produce(const FusedArguments& args) {
+    if (keeps_b(args)) return produce_keeping_b(args);
     const uint32_t rank = ptx::cluster_rank();
     // With SwiGLU one block brings the gate's panels and the other brings the up half's.
     constexpr bool kHalves = kRecipe.halves_width();
@@ -58,12 +85,13 @@ struct FusedKernel {
     const int warp = ptx::warp_uniform(threadIdx.x / 32) - 4;
     const uint32_t clusters = gridDim.x / kClusterBlocks;
     TileEpilogue epilogue(args, {shared_base() + Ring::kEnd, side_barriers(warp), warp});
-    Ring ring;
+    Ring ring(kRecipe.may_keep_b() ? args.ring_stages : Divisor(kStages));
     ring.skip(consumer * args.k_stages);
 
     for (uint32_t pair = blockIdx.x / kClusterBlocks + consumer * clusters;
          pair < args.order.pairs(); pair += 2 * clusters) {
-      const TileIndex tile = args.order.tile(pair, ptx::cluster_rank());
+      const TileIndex tile = keeps_b(args) ? args.order.tile_beside(pair, ptx::cluster_rank())
+                                           : args.order.tile(pair, ptx::cluster_rank());
       epilogue.start_tile(tile.m * kTileRows + warp % 4 * kBoxRows, tile.n * kOutColumns);
       if (pair >= clusters) ptx::named_barrier_sync(kTurnBarrier + consumer, 2 * kWarpgroupThreads);
 
@@ -71,7 +99,7 @@ struct FusedKernel {
 #pragma unroll 1
       for (int stage = 0; stage < args.k_stages; ++stage) {
         ring.wait_until_full();
-        multiply_stage(sums, ring, stage > 0);
+        multiply_stage(sums, ring.a(), keeps_b(args) ? ring.kept_b(stage) : ring.b(), stage > 0);
         ptx::wgmma_wait<1>();
         if (stage > 0) ring.release_previous();
         ring.advance();
@@ -91,10 +119,10 @@ struct FusedKernel {
   }
 
   __device__ static void multiply_stage(float (&sums)[kTileBlocks][kTileColumns / 2],
-                                        const Ring& ring, bool accumulate) {
+                                        uint32_t a_stage, uint32_t b_stage, bool accumulate) {
     constexpr bool kByRows = kBMajor == ptx::Major::k;
-    const uint64_t a_tile = ptx::wgmma_descriptor(ring.a());
-    const uint64_t b_tile = ptx::wgmma_descriptor(ring.b(), kByRows ? 16 : kPanelBytes);
+    const uint64_t a_tile = ptx::wgmma_descriptor(a_stage);
+    const uint64_t b_tile = ptx::wgmma_descriptor(b_stage, kByRows ? 16 : kPanelBytes);
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kRowBytes / kStepBytes; ++step) {

@@ -8,8 +8,6 @@ namespace stoker::kernels {
 namespace sm90 {
 namespace {
 
-// Beyond this the tensor cores' short FP8 accumulator loses too much of each new product.
-constexpr int64_t kLongestFp8Sum = 8192;
 // Beyond this the error of an angle in fp32 would pass bf16's rounding.
 constexpr int64_t kLongestRotation = 16384;
 // Coordinates are 32 bits wide, and may overshoot by a tile.
@@ -40,7 +38,11 @@ Recipe recipe_of(const Gemm& gemm) {
                   : gemm.norm.backward ? NormStage::backward
                                        : NormStage::forward,
           .mix = gemm.mix.a_scale != nullptr,
-          .column_sums = static_cast<bool>(gemm.column_sums)};
+          .odds = !gemm.odds.sums     ? OddsStage::none
+                  : gemm.odds.cap > 0 ? OddsStage::capped
+                                      : OddsStage::plain,
+          .column_sums = static_cast<bool>(gemm.column_sums),
+          .head_dots = static_cast<bool>(gemm.head_dots.dots)};
 }
 
 bool operands_fit(const Gemm& gemm) {
@@ -55,7 +57,7 @@ bool operands_fit(const Gemm& gemm) {
 bool is_weight_gradient(const Gemm& gemm) {
   const bool has_epilogue = gemm.bias || gemm.activation != ActivationKind::none ||
                             gemm.rotary_table || gemm.residual || gemm.norm.rstd || gemm.fp8 ||
-                            gemm.column_sums;
+                            gemm.odds.sums || gemm.column_sums || gemm.head_dots.dots;
   if (has_epilogue || !gemm.out || gemm.out.dtype != DType::f32) return false;
   return is_fp8(gemm.a.dtype) &&
          (gemm.layout == MatmulLayout::tt || gemm.layout == MatmulLayout::nn);
@@ -63,17 +65,31 @@ bool is_weight_gradient(const Gemm& gemm) {
 
 bool outputs_fit(const Gemm& gemm, const Recipe& recipe) {
   if (gemm.accumulate || (gemm.out && gemm.out.dtype != DType::bf16)) return false;
-  if (gemm.preactivation && (recipe.derivative || recipe.activation == ActivationKind::none)) {
+  if (gemm.preactivation &&
+      (recipe.derivative || recipe.activation == ActivationKind::none || recipe.prescales())) {
     return false;
   }
-  // Rows past the end would add their bias to the sums.
-  if (gemm.column_sums && (gemm.deterministic || gemm.bias)) return false;
+  if (gemm.column_sums && gemm.deterministic) return false;
   if (!gemm.fp8) return static_cast<bool>(gemm.out);
   const auto fits = [&](const Tensor& copy) {
     return !copy || (copy.dtype == recipe.fp8_result() && copy.cols % 16 == 0);
   };
   return recipe.may_write_fp8() && fits(gemm.fp8.plain) && fits(gemm.fp8.transposed) &&
          (recipe.has_norm() || (gemm.fp8.plain && !gemm.fp8.transposed));
+}
+
+bool head_dots_fit(const Gemm& gemm) {
+  const int64_t n = shape_of(gemm).n, heads = gemm.head_dots.dots.rows;
+  return !gemm.head_dots.dots || n == heads * kBoxColumns || n == heads * kTileColumns;
+}
+
+// Each pair of columns gets the same number of clusters, and the rest would idle.
+bool should_keep_b(const ProductShape& shape, const Recipe& recipe, int k_stages) {
+  constexpr int kMostIdleClusters = 2;
+  const int64_t tiles = ceil_div(shape.n, kTileColumns);
+  return recipe.may_keep_b() && k_stages + kFewestStagesOfA <= 2 * kStages &&
+         tiles % kClusterBlocks == 0 &&
+         cluster_count() % (tiles / kClusterBlocks) <= kMostIdleClusters;
 }
 
 int64_t row_sum_bytes(const ProductShape& shape) {
@@ -131,12 +147,12 @@ Launcher find_kernel(const Gemm& gemm) {
   if (is_weight_gradient(gemm)) return weight_gradient;
   const ProductShape shape = shape_of(gemm);
   const Recipe recipe = recipe_of(gemm);
-  if (!outputs_fit(gemm, recipe) || !norm_fits(gemm) || (recipe.derivative && gemm.bias))
+  if (!outputs_fit(gemm, recipe) || !norm_fits(gemm) || (gemm.bias && !recipe.takes_bias()))
     return nullptr;
   if (recipe.halves_width() && shape.n * size_of(recipe.type) % 32 != 0) return nullptr;
   if (gemm.rotary_table && (gemm.heads.length < 2 || gemm.heads.length > kLongestRotation))
     return nullptr;
-  if (is_fp8(recipe.type) && shape.k > kLongestFp8Sum) return nullptr;
+  if (needs_wide_sums(gemm) || !head_dots_fit(gemm)) return nullptr;
   for (const auto find :
        {find_bf16_forward, find_bf16_backward, find_fp8_forward, find_fp8_backward, find_norm}) {
     if (const Launcher launcher = find(recipe)) return launcher;
@@ -151,7 +167,13 @@ FusedArguments fused_arguments(const Gemm& gemm, const Recipe& recipe) {
   const int product_halves = recipe.halves_width() ? 2 : 1;
   const int result_halves = recipe.doubles_width() ? 2 : 1;
   FusedArguments args{};
-  args.a = operand_map(gemm.a, kTileRows);
+  args.k_stages = static_cast<int>(ceil_div(shape.k * size_of(recipe.type), kRowBytes));
+  const bool keeps_b = should_keep_b(shape, recipe, args.k_stages);
+  args.order = keeps_b ? TileOrder::side_by_side(shape, kTileRows, kTileColumns)
+                       : TileOrder(shape, recipe.type, kTileRows, kTileColumns);
+  args.ring_stages = Divisor(keeps_b ? 2 * kStages - args.k_stages : kStages);
+
+  args.a = operand_map(gemm.a, keeps_b ? kPanelRows : kTileRows);
   Tensor b = gemm.b;
   b.rows /= product_halves;
   for (int half = 0; half < product_halves; ++half) {
@@ -159,14 +181,13 @@ FusedArguments fused_arguments(const Gemm& gemm, const Recipe& recipe) {
     b.data = b.as<char>() + b.bytes();
   }
   map_boxes(args.side, gemm.saved ? gemm.saved : gemm.residual, result_halves);
+  map_boxes(args.side, gemm.head_dots.with, 1);
   map_boxes(args.preactivation, gemm.preactivation, product_halves);
   map_boxes(args.out, gemm.out, result_halves);
   map_boxes(args.fp8, gemm.fp8.plain, result_halves);
 
-  args.order = TileOrder(shape, recipe.type, kTileRows, kTileColumns);
   args.m = static_cast<int>(shape.m);
   args.n = static_cast<int>(shape.n / product_halves);
-  args.k_stages = static_cast<int>(ceil_div(shape.k * size_of(recipe.type), kRowBytes));
   args.a_scale = gemm.a_scale;
   args.b_scale = gemm.b_scale;
   args.saved_scale = gemm.saved_scale;
@@ -186,16 +207,26 @@ FusedArguments fused_arguments(const Gemm& gemm, const Recipe& recipe) {
   args.value_table = gemm.value_embedding.table.as<uint16_t>();
   args.value_gates = gemm.value_embedding.gate.as<float>();
   args.value_heads = static_cast<int>(gemm.heads.kv_heads);
+
+  args.target_scores = gemm.odds.target_scores.as<float>();
+  args.odds_sums = gemm.odds.sums.as<float>();
+  args.vocab = static_cast<int>(gemm.odds.vocab);
+  args.cap = gemm.odds.cap;
+  if (gemm.odds.cap > 0) args.inverse_cap = 1 / gemm.odds.cap;
+  args.head_dots = gemm.head_dots.dots.as<float>();
+  if (recipe.head_dots)
+    args.dotted_head_size = static_cast<int>(shape.n / gemm.head_dots.dots.rows);
   if (recipe.has_norm()) add_norm(args, gemm);
   return args;
 }
 
 int prepare_launch(const Gemm& gemm, const TileOrder& order, cudaStream_t stream) {
   const int clusters = static_cast<int>(std::min<int64_t>(order.pairs(), cluster_count()));
+  const int across = static_cast<int>(order.across());
+  if (order.is_side_by_side()) return clusters / across * across;
   if (!gemm.norm.rstd) return clusters;
   const int64_t bytes = row_sum_bytes(shape_of(gemm));
   // A row's tiles wait for each other, so they must all run at once.
-  const int across = static_cast<int>(order.tiles_n());
   if (gemm.workspace.bytes() < bytes || clusters < across) {
     fail_run("a matmul with a norm needs {} SMs and {} bytes of workspace", kClusterBlocks * across,
              bytes);

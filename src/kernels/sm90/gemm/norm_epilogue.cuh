@@ -110,7 +110,7 @@ class NormEpilogue {
       const float sum = sum_over_row(partial.of[row]);
       if (lane_index() % 4 == row) own = sum;
     }
-    const int tiles = args_.order.tiles_n();
+    const int tiles = args_.order.across();
     volatile uint32_t* posted = norm_.row_sums + row_ / kNormTile * tiles * kNormTile +
                                 memory_.warp % 4 * 32 + lane_index();
     posted[column_] = __float_as_uint(own);

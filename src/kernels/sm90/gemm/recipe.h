@@ -10,6 +10,7 @@ namespace stoker::kernels::sm90 {
 enum class Family : uint8_t { bf16_forward, bf16_backward, fp8_forward, fp8_backward, norm };
 
 enum class NormStage : uint8_t { none, forward, backward };
+enum class OddsStage : uint8_t { none, plain, capped };
 
 // The parts of a Gemm that are fixed when its kernel is compiled. A bias, a stored preactivation,
 // QK-norm and the choice of outputs cost one uniform branch each, and are left to run time.
@@ -24,7 +25,9 @@ struct Recipe {
   bool residual = false;
   NormStage norm = NormStage::none;
   bool mix = false;
+  OddsStage odds = OddsStage::none;
   bool column_sums = false;
+  bool head_dots = false;
 
   constexpr bool halves_width() const {
     return activation == ActivationKind::swiglu && !derivative;
@@ -33,8 +36,18 @@ struct Recipe {
     return activation == ActivationKind::swiglu && derivative;
   }
   constexpr bool has_norm() const { return norm != NormStage::none; }
+  constexpr bool takes_bias() const {
+    // With column sums, rows past the end would add their bias.
+    return !derivative && !column_sums && !head_dots && odds == OddsStage::none;
+  }
+  constexpr bool may_keep_b() const { return is_fp8(type) && !has_norm(); }
   constexpr bool may_write_fp8() const {
     return has_norm() || (is_fp8(type) && activation != ActivationKind::none);
+  }
+  // These epilogues bound their kernels, so they spare a multiplication for each value: the FP8
+  // result's factor joins the product's.
+  constexpr bool prescales() const {
+    return is_fp8(type) && activation == ActivationKind::relu_squared;
   }
   constexpr DType fp8_result() const {
     return derivative || norm == NormStage::backward ? DType::e5m2 : DType::e4m3;
@@ -42,7 +55,7 @@ struct Recipe {
   // The matrices, as large as the product, that the epilogue reads.
   constexpr int side_inputs() const {
     if (norm == NormStage::backward) return mix ? 5 : 2;
-    return doubles_width() || mix ? 2 : derivative || residual;
+    return doubles_width() || mix ? 2 : derivative || residual || head_dots;
   }
   constexpr Family family() const {
     if (has_norm()) return Family::norm;
@@ -97,12 +110,23 @@ inline constexpr auto kRecipes = [] {
       {.type = e5m2, .activation = gelu, .derivative = true, .column_sums = true},
       {.type = bf16, .head_size = 128, .value_embedding = true},
       {.type = e4m3, .head_size = 128, .value_embedding = true},
+      {.type = bf16, .odds = OddsStage::plain},
+      {.type = bf16, .odds = OddsStage::capped},
+      {.type = bf16, .layout = nn, .head_dots = true},
+      {.type = e5m2, .head_dots = true},
+      {.type = bf16, .layout = nn, .column_sums = true, .head_dots = true},
+      {.type = e5m2, .column_sums = true, .head_dots = true},
   });
 }();
 
 inline constexpr int kTileBlocks = 2;  // of 64 rows, as one wgmma covers
 inline constexpr int kTileRows = kTileBlocks * kPanelRows;
 inline constexpr int kTileColumns = 128;
+
+// The ring's stages. What shared memory they leave goes to the epilogues.
+inline constexpr int kStages = 5;
+// A block that keeps b uses the same memory for that, and for a ring of at least this many of a.
+inline constexpr int kFewestStagesOfA = 6;
 
 // An epilogue reads and writes boxes of this size, each warp for itself.
 inline constexpr int kBoxRows = 16;
@@ -130,6 +154,7 @@ struct FusedArguments {
   TensorMap side[5];  // in the order that the epilogue reads them
   TensorMap preactivation[2], out[2], fp8[2];
   TileOrder order;
+  Divisor ring_stages;
   int m, n, k_stages;  // n is the width of one half, where there are two
   const Fp8Scale *a_scale, *b_scale, *saved_scale;
   Fp8Scale* fp8_scale;
@@ -147,6 +172,14 @@ struct FusedArguments {
   const uint16_t* value_table;
   const float* value_gates;
   int value_heads;
+
+  const float* target_scores;
+  float* odds_sums;
+  int vocab;
+  float cap, inverse_cap;
+
+  float* head_dots;
+  int dotted_head_size;
 
   NormArguments norm;
 };

@@ -55,11 +55,7 @@ class ValueEmbedding {
     const int row = box / kAcross * kBoxRows + lane_index() / 4;
     const float gates[2] = {__shfl_sync(0xffffffff, gate_, row),
                             __shfl_sync(0xffffffff, gate_, row + 8)};
-    PackedBox<DType::bf16> rounded;
-#pragma unroll
-    for (int p = 0; p < kBoxPairs; ++p) {
-      rounded.pairs[p] = ptx::pack_bf16(values[2 * p], values[2 * p + 1]);
-    }
+    const auto rounded = rounded_to_bf16(values);
 #pragma unroll
     for (int i = 0; i < kBoxValues; ++i) values[i] = rounded[i] + gates[i / 2 % 2] * entries[i];
   }
