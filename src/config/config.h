@@ -11,7 +11,7 @@
 // Each field is the config key <section>.<name>; keys.cpp says what each one means.
 namespace stoker {
 
-enum class Precision : uint8_t { automatic, fp32, bf16, fp8 };
+enum class Precision : uint8_t { automatic, fp32, bf16, fp8, fastest };
 enum class RecomputeChoice : uint8_t { automatic, none, activations, layers };
 
 struct TrainConfig {

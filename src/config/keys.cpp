@@ -149,8 +149,10 @@ std::vector<Key> train_keys(TrainConfig& t) {
       {"train.zero", whole(t.zero, 0, 1),
        "1: ranks split the optimizer's state; 0: each has it all", kFree},
       {"train.device", Key::Word{&t.device}, "auto, cpu, cuda or cuda:N", kFree},
-      {"train.precision", choice(t.precision, {"auto", "fp32", "bf16", "fp8"}),
-       "auto; bf16 or fp8 on a GPU; fp32 or emulated fp8 on the CPU", kFree},
+      {"train.precision", choice(t.precision, {"auto", "fp32", "bf16", "fp8", "fastest"}),
+       "auto (bf16, or fp32 on the CPU), fp32, bf16, fp8, or fastest (fp8 where it wins, else "
+       "auto)",
+       kFree},
       {"train.fp8_head", &t.fp8_head, "with fp8, the head's matmuls are in FP8 too", kFree},
       {"train.attention", Key::Word{&t.attention}, "auto, hopper, cudnn or portable", kFree},
       {"train.fuse", &t.fuse, "fuse ops into their neighbours' kernels", kFree},

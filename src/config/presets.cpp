@@ -36,8 +36,7 @@ Preset autoresearch() {
                 .weight_decay = 0.2,
                 .clip = 0,
                 .schedule = ScheduleKind::trapezoid},
-      // An FP8 head costs this family about 0.03 in the quality check's loss.
-      .train = {.seconds = 300, .batch_tokens = 524'288, .fp8_head = false},
+      .train = {.seconds = 300, .batch_tokens = 524'288, .precision = Precision::fastest},
       .eval = {.tokens = 20'971'520},
   }};
 }
@@ -54,6 +53,7 @@ Preset tiny() {
   config.optim.embed_lr = 0.1;
   config.train.seconds = 60;
   config.train.batch_tokens = 2048;
+  config.train.precision = Precision::automatic;
   config.eval.tokens = 131'072;
   return preset;
 }

@@ -29,6 +29,19 @@ Config with_choices_pinned(Config config, const CheckpointNotes& earlier) {
   return config;
 }
 
+// A preset's defaults never move more of a run to FP8 than it began with.
+Config with_precision_kept(const RunInputs& inputs, const std::optional<Checkpoint>& checkpoint) {
+  Config config = inputs.config;
+  if (!checkpoint) return config;
+  const TrainConfig& before = checkpoint->notes().config.train;
+  TrainConfig& now = config.train;
+  if (!inputs.given.has("train.fp8_head")) now.fp8_head = now.fp8_head && before.fp8_head;
+  const bool allowed_fp8 =
+      before.precision == Precision::fp8 || before.precision == Precision::fastest;
+  if (!inputs.given.has("train.precision") && !allowed_fp8) now.precision = Precision::automatic;
+  return config;
+}
+
 void warn_if_bits_may_differ(const Config& config, const Runtime& runtime,
                              const std::optional<Checkpoint>& checkpoint) {
   if (config.train.seconds > 0) {
@@ -80,9 +93,9 @@ void describe_data(const Config& config, const Dataset& data) {
 }
 
 Ending launch(const TrainJob& job, RunFolder& folder, Summary& summary) {
-  const Config& config = job.inputs.config;
   const Dataset& data = job.inputs.data;
   std::optional<Checkpoint> checkpoint = folder.take_checkpoint();
+  const Config config = with_precision_kept(job.inputs, checkpoint);
   const bool pinned = checkpoint && config.train.deterministic;
   const Config planned = pinned ? with_choices_pinned(config, checkpoint->notes()) : config;
   brief_followers(job, planned, checkpoint.has_value());

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "backend/machine.h"
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "core/log.h"
@@ -39,6 +40,16 @@ void check_precision(Precision precision, const std::optional<GpuCard>& card) {
     fail_input("train.precision: fp8 needs sm_89 or newer, and the {} is sm_{}; use bf16",
                card->name, card->architecture);
   }
+}
+
+// FP8 has been measured to win only with the Hopper kernels, which hide its casts, and at this
+// width or more.
+bool trains_in_fp8(const Config& config, const std::optional<GpuCard>& card) {
+  constexpr int64_t kNarrowestWinner = 512;
+  if (config.train.precision != Precision::fastest) return config.train.precision == Precision::fp8;
+  return card && card->architecture == 90 && config.train.fuse &&
+         config.model.width >= kNarrowestWinner &&
+         std::ranges::count(this_build().architectures, "90a") > 0;
 }
 
 std::optional<Recompute> recompute_level(RecomputeChoice choice) {
@@ -91,7 +102,7 @@ PlanRequest plan_request(const Config& config, Purpose purpose, const std::optio
       .micro_batch = train.micro_batch,
       .recompute = recompute_level(train.recompute),
       .memory_bytes = memory_allowed(train.memory_gib, card.has_value(), free_bytes),
-      .fp8 = training && train.precision == Precision::fp8,
+      .fp8 = training && trains_in_fp8(config, card),
       .fp8_head = train.fp8_head,
       .fuse = train.fuse,
       .attention = train.attention,
@@ -107,6 +118,7 @@ PlannedDevice::PlannedDevice(const Config& config, Purpose purpose, Ranks& ranks
   PlanRequest request =
       plan_request(config, purpose, device->card(), ranks.least(free_bytes), ranks.count());
   request.rank = ranks.rank();
+  request.fp8 = ranks.least(request.fp8 ? 1 : 0) == 1;  // their cards may differ
   target = &device->select_kernels(request.kernels());
   plan = plan_for_all_ranks(request, *target, ranks);
 }
@@ -162,7 +174,8 @@ RunInputs open_inputs(const Settings& settings, const std::string& data_path,
                       const std::string& init_path, const std::string& run_path) {
   const std::string runs_init =
       run_path.empty() ? "" : Provenance::of_run({run_path}).value_or(Provenance{}).init;
-  RunInputs inputs{.init = load_init(init_path, runs_init), .init_path = init_path};
+  RunInputs inputs{
+      .init = load_init(init_path, runs_init), .init_path = init_path, .given = settings};
   ConfigDefaults defaults;
   std::optional<Tokenizer> tokenizer;
   if (inputs.init) {

@@ -65,6 +65,7 @@ struct RunInputs {
   Dataset data;
   std::optional<StoredModel> init;
   std::string init_path;  // as typed
+  Settings given;
 };
 
 // Any path may be empty. A run in `run_path` that began from a model supplies that model's shape

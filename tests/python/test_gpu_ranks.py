@@ -49,9 +49,9 @@ def overlap_ms(exchange, events):
     return sum(max(0, min(end, e["ts"] + e["dur"]) - max(start, e["ts"])) for e in events) / 1000
 
 
-def test_quality_with_zero(stoker, gcide, tmp_path):
+def test_quality_with_zero(stoker, gcide, tmp_path, precision):
     trace = tmp_path / "trace.json"
-    settings = ("autoresearch", *QUALITY_CHECK, "train.warmup=0.2", "checkpoint.keep=0")
+    settings = ("autoresearch", *QUALITY_CHECK, "train.warmup=0.2", "checkpoint.keep=0", precision)
     train_on_two(stoker, *settings, "--data", gcide, "--out", tmp_path, "--trace", trace)
     summary = read_summary(tmp_path)
     events = json.loads(trace.read_text())["traceEvents"]

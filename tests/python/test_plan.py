@@ -78,6 +78,30 @@ def test_precision_follows_the_device(stoker, plan):
     assert "sm_89" in stoker.refuses("plan", "gpt2", "train.precision=fp8", "--gpu", "a100")
 
 
+def test_autoresearch_takes_fp8_only_where_that_is_known_to_win(stoker, plan):
+    preset = plan("autoresearch")
+    fastest = "fp8" if preset["attention"] == "hopper" else "bf16"  # a build may lack those kernels
+    assert preset["precision"] == plan("gpt2", "train.precision=fastest")["precision"] == fastest
+    for setting in ("train.precision=auto", "model.width=256", "train.fuse=false"):
+        assert plan("autoresearch", setting)["precision"] == "bf16"
+    assert (
+        plan("gpt2")["precision"]
+        == plan("tiny", "model.width=512", "model.heads=4")["precision"]
+        == "bf16"
+    )
+
+
+@pytest.mark.parametrize(
+    ("place", "precision"),
+    [("--gpu=a100", "bf16"), ("--gpu=l40s", "bf16"), ("train.device=cpu", "fp32")],
+)
+def test_autoresearch_takes_no_fp8_elsewhere(stoker, place, precision):
+    result = stoker("plan", "autoresearch", "model.layers=1", place, "--json", status=None)
+    if re.search("needs a build with CUDA|this build holds code for", result.stderr):
+        pytest.skip(result.stderr)
+    assert json.loads(result.stdout)["precision"] == precision
+
+
 def test_the_schedule_shows_what_is_fused(stoker):
     assert "up: matmul+relu2" in stoker("plan", "tiny", "train.device=cpu").stdout
     assert "matmul+relu2" not in stoker("plan", "tiny", "train.device=cpu", "train.fuse=no").stdout

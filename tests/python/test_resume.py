@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import time
+import tomllib
 
 import numpy as np
 import pytest
@@ -74,6 +75,28 @@ def test_stopping_and_resuming_keeps_every_bit(stoker, command, run, undisturbed
     assert "resuming after step 10" in stoker(*command, *settings).stderr
     assert outcome(run) == undisturbed(*settings)
     assert [path.stem for path in checkpoints(run)] == ["step_00000015", "step_00000020"]
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "expected"),
+    [
+        ([], [], ("fastest", True)),
+        (["train.precision=auto", "train.fp8_head=false"], [], ("auto", False)),
+        (["train.precision=fp32"], [], ("auto", True)),
+        (["train.precision=fp8", "train.fp8_head=false"], ["train.precision=fp8"], ("fp8", False)),
+        (["train.precision=auto"], ["train.precision=fastest"], ("fastest", True)),
+        (["train.fp8_head=false"], ["train.fp8_head=true"], ("fastest", True)),
+    ],
+)
+def test_only_a_setting_moves_a_begun_run_to_fp8(stoker, byte_shards, run, first, later, expected):
+    command = ("train", "autoresearch", "--data", byte_shards, "--out", run, "train.device=cpu")
+    command += ("model.layers=1", "model.width=128", "model.vocab=256", "model.context=32")
+    command += ("train.batch_tokens=64", "train.steps=9", "eval.tokens=64")
+    stoker(*command, *first, "--stop-at", 1)
+    for step in (2, 3):
+        stoker(*command, *later, "--stop-at", step)
+        train = tomllib.loads((run / "config.toml").read_text())["train"]
+        assert (train["precision"], train["fp8_head"]) == expected
 
 
 def test_fifty_kills_at_random_moments(stoker, command, run, undisturbed):

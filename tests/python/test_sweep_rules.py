@@ -1,5 +1,6 @@
 """The sweep's verdicts, limits and search, with scores from a formula in place of training."""
 
+import json
 import math
 import os
 import random
@@ -206,3 +207,20 @@ def test_a_search_ends_when_its_space_is_used_up(tmp_path):
     assert sorted(row[4] for row in rows[1:]) == [
         f"test.a={a} test.b={b}" for a in ("false", "true") for b in (0.1, 0.2, 0.3)
     ]
+
+
+def test_a_sweep_in_format_1_goes_on_in_the_precision_that_it_began_in(tmp_path):
+    runner = FormulaRunner(by_offset)
+    before = sweep(tmp_path, "[grid]\ntest.offset = [-0.1]\n", runner)
+    assert all("train.precision" not in settings for settings in runner.started)
+    contents = json.loads((tmp_path / "sweep.json").read_text())
+    del contents["kept_defaults"]
+    (tmp_path / "sweep.json").write_text(json.dumps(contents | {"format": 1}))
+
+    for offsets in ("-0.1, 0.3", "-0.1, 0.3, 0.4"):
+        runner = FormulaRunner(by_offset)
+        rows = sweep(tmp_path, f"[grid]\ntest.offset = [{offsets}]\n", runner)
+        assert rows[:2] == before
+        (settings,) = runner.started
+        assert (settings["train.precision"], settings["train.fp8_head"]) == ("auto", False)
+    assert tomllib.loads((tmp_path / "best.toml").read_text())["train"]["precision"] == "auto"

@@ -14,7 +14,9 @@ from stoker.settings import PRICE_KEY, SEED_KEY, Settings, fingerprint, overridd
 from stoker.sweep.spec import Candidate, Noise
 
 RECORD_FILE = "sweep.json"
-_FORMAT = 1
+_FORMAT = 2
+# Format 1's trials ran with these defaults, and new trials must be comparable with them.
+_FORMAT_1_DEFAULTS: Settings = {"train.precision": "auto", "train.fp8_head": False}
 
 
 class State(StrEnum):
@@ -61,6 +63,8 @@ class Record:
     trials: dict[str, Trial] = field(default_factory=dict)
     elapsed_seconds: float = 0.0
     token: str = field(default_factory=lambda: secrets.token_hex(4))  # names remote jobs
+    # For each preset whose defaults have changed since the sweep began, the earlier ones.
+    kept_defaults: dict[str, Settings] = field(default_factory=dict)
 
     def commit(self, candidate: Candidate) -> str:
         return fingerprint(overridden(self.base, candidate.changes))
@@ -74,7 +78,12 @@ class Record:
         assert isinstance(first_seed, int)
         seed: Settings = {SEED_KEY: first_seed + repeat}
         changes = seed | candidate.changes if repeat == 0 else candidate.changes | seed
-        return overridden(self.base, changes)
+        return self.settings_with(changes)
+
+    def settings_with(self, changes: Settings) -> Settings:
+        settings = overridden(self.base, changes)
+        preset = str(settings.get("preset", "tiny")).strip().lower()
+        return self.kept_defaults.get(preset, {}) | settings
 
     def trials_of(self, candidate: Candidate) -> list[Trial | None]:
         commit = self.commit(candidate)
@@ -107,8 +116,11 @@ def trial_folder(sweep_folder: Path, trial: Trial) -> Path:
 def load_record(folder: Path) -> Record:
     path = folder / RECORD_FILE
     contents = read_json_object(path)
-    if (found := contents.pop("format", None)) != _FORMAT:
-        raise InputError(f"{path} has format {found}, and this stoker reads format {_FORMAT}")
+    found = contents.pop("format", None)
+    if found == 1:
+        contents["kept_defaults"] = dict.fromkeys(("autoresearch", "tiny"), _FORMAT_1_DEFAULTS)
+    elif found != _FORMAT:
+        raise InputError(f"{path} has format {found}, and this stoker reads formats 1 to {_FORMAT}")
     try:
         contents["noise"] = Noise(**contents["noise"])
         contents["candidates"] = [Candidate(**fields) for fields in contents["candidates"]]

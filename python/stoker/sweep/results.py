@@ -4,7 +4,7 @@ from pathlib import Path
 
 from stoker.files import write_atomically
 from stoker.runs import figure
-from stoker.settings import SEED_KEY, overridden, to_toml
+from stoker.settings import SEED_KEY, to_toml
 from stoker.sweep.judge import Standings, Status, Verdict
 from stoker.sweep.record import Record
 
@@ -25,7 +25,7 @@ def write_results(folder: Path, record: Record, standings: Standings) -> None:
     else:
         changes = dict(standings.best.candidate.changes)
         changes.pop(SEED_KEY, None)
-        write_atomically(folder / BEST_FILE, to_toml(overridden(record.base, changes)))
+        write_atomically(folder / BEST_FILE, to_toml(record.settings_with(changes)))
 
 
 def _row(record: Record, verdict: Verdict) -> tuple[str, str, str, str, str]:
