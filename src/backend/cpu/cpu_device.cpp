@@ -36,7 +36,7 @@ class CpuTarget final : public Target {
 
   DType compute_type() const override { return DType::f32; }
 
-  // Every op runs fused. Odds would be slower, since a chunk's logits stay in the cache anyway.
+  // All but the softmax odds, which spare nothing here: a chunk's logits stay in the cache anyway.
   bool can_fuse(const Op& op) const override {
     const op::Matmul* matmul = matmul_in(op);
     return matmul == nullptr || !matmul->odds.sums;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <numbers>
 
 // Single instructions of sm_80 and later that CUDA has no plain name for.
 namespace stoker::kernels::ptx {
@@ -11,6 +12,14 @@ __device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
   return packed;
 }
+
+// Within 2^-11 of tanh, relatively, which is a quarter of bf16's rounding.
+__device__ __forceinline__ float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+inline constexpr float kLog2E = std::numbers::log2e_v<float>;  // e^x = fast_exp2(x * kLog2E)
 
 // Gives zero where exp2f would spend instructions on a subnormal result.
 __device__ __forceinline__ float fast_exp2(float exponent) {

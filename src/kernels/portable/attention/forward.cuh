@@ -1,5 +1,7 @@
 #pragma once
 
+#include <numbers>
+
 // Forward attention. A block owns 128 queries of one head, 32 to each of its four warps, and walks
 // their keys 32 at a time with an online softmax. Bound by mma.sync's rate and, on the largest
 // cards, by ldmatrix: with 32 rows to a warp, each fragment of keys or values feeds four products.

@@ -2,16 +2,16 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numbers>
 
 #include "core/arithmetic.h"
 #include "kernels/portable/attention/tiles.cuh"
+#include "kernels/ptx/scalar.cuh"
 
 // Which block does which tile, and which queries and keys meet.
 namespace stoker::kernels::portable {
 
 inline constexpr int kSharedMemoryLimit = 99 * 1024;  // of sm_86, sm_89 and sm_120
-inline constexpr float kLog2E = std::numbers::log2e_v<float>;
+using ptx::kLog2E;
 
 __device__ __forceinline__ float power_of_two(float exponent) {
   float result;

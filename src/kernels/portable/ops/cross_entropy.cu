@@ -15,11 +15,12 @@ namespace {
 
 constexpr int kPacks = 8;
 constexpr int kMostThreads = 1024;
-constexpr float kLog2E = 1.4426950409F;
 constexpr float kLn2 = 0.6931471806F;
 constexpr float kHeadroom = 15;  // weights reach 2^15, to use all of fp16's range
 
 using ptx::fast_exp2;
+using ptx::fast_tanh;
+using ptx::kLog2E;
 
 // A logit after the cap is `factor * squashed(logit)` in base two.
 template <bool kCapped>

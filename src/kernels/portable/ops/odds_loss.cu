@@ -21,7 +21,7 @@ __global__ void target_scores_kernel(Tensor x, Tensor weight, Tensor targets, fl
   }
   const float logit = lane_sum(part);
   if (threadIdx.x % kWarp > 0) return;
-  scores.as<float>()[row] = cap > 0 ? cap * fast_tanh(logit * (1 / cap)) : logit;
+  scores.as<float>()[row] = cap > 0 ? cap * ptx::fast_tanh(logit * (1 / cap)) : logit;
 }
 
 // A block takes a row for each lane, and its warps share those rows' sums.

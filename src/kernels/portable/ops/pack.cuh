@@ -116,12 +116,6 @@ __device__ inline float scalar_or(const Tensor& scalar, float otherwise) {
   return scalar ? *scalar.as<float>() : otherwise;
 }
 
-// Within 2^-11 of tanh, relatively, which is a quarter of bf16's rounding. One instruction.
-__device__ inline float fast_tanh(float x) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 __device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
 __device__ inline int64_t thread_index() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }

@@ -23,7 +23,6 @@ inline constexpr int kWarpRows = 16;  // of a warpgroup's 64
 inline constexpr int kPanelWidth = 64;
 inline constexpr int kPanelRowBytes = 128;
 inline constexpr int kWarpPanelBytes = kWarpRows * kPanelRowBytes;
-inline constexpr float kLog2E = 1.4426950408889634f;
 
 // An AttentionShape in 32 bits, its window cut to the length.
 struct Sizes {

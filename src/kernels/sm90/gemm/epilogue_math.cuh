@@ -7,10 +7,7 @@
 // error is far below bf16's rounding.
 namespace stoker::kernels::sm90 {
 
-__device__ __forceinline__ float fast_tanh(float x) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
-}
+using ptx::fast_tanh;
 
 __device__ __forceinline__ float fast_sqrt(float x) {
   asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));

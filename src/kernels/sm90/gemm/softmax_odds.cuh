@@ -30,12 +30,12 @@ class Odds {
 
  private:
   static_assert(kTileColumns == kOddsPerSum);
-  static constexpr float kLog2E = 1.4426950409F;
 
   // With kRagged, `real_columns` counts from this lane's first.
   template <bool kRagged>
   __device__ void exponentiate(const FusedArguments& args, float* values, int block,
                                float (&sums)[2], int real_columns) const {
+    using ptx::kLog2E;
     const float factor = kCapped ? args.cap * kLog2E : kLog2E;
     const float shifts[2] = {(target_scores_[block][0] + kOddsShift) * kLog2E,
                              (target_scores_[block][1] + kOddsShift) * kLog2E};
