@@ -7,9 +7,9 @@
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "core/log.h"
-#include "train/plan_report.h"
-#include "train/records.h"
-#include "train/step_benchmark.h"
+#include "report/plan_report.h"
+#include "report/records.h"
+#include "report/step_benchmark.h"
 
 namespace stoker::cli {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "cli/commands.h"
 #include "core/error.h"
-#include "train/scoring.h"
+#include "infer/scoring.h"
 
 namespace stoker::cli {
 namespace {

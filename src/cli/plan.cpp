@@ -7,8 +7,8 @@
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "ranks/placement.h"
-#include "train/plan_report.h"
-#include "train/scaling.h"
+#include "report/plan_report.h"
+#include "report/scaling.h"
 #include "train/setup.h"
 
 namespace stoker::cli {

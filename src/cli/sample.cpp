@@ -6,7 +6,7 @@
 #include "core/log.h"
 #include "core/text.h"
 #include "formats/stored_model.h"
-#include "train/sampler.h"
+#include "infer/sampler.h"
 
 namespace stoker::cli {
 namespace {

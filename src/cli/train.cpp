@@ -5,10 +5,10 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "ranks/launch.h"
-#include "train/console.h"
+#include "report/console.h"
+#include "report/trace.h"
 #include "train/job.h"
 #include "train/signals.h"
-#include "train/trace.h"
 
 namespace stoker::cli {
 namespace {

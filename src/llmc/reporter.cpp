@@ -8,9 +8,9 @@
 #include "core/log.h"
 #include "core/text.h"
 #include "formats/llmc/tokenizer_file.h"
+#include "infer/multiple_choice.h"
+#include "infer/sampler.h"
 #include "llmc/telemetry.h"
-#include "train/multiple_choice.h"
-#include "train/sampler.h"
 #include "train/signals.h"
 
 namespace stoker::llmc {

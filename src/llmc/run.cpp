@@ -7,15 +7,15 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "formats/llmc/tokenizer_file.h"
+#include "infer/multiple_choice.h"
 #include "llmc/checkpoints.h"
 #include "llmc/reporter.h"
 #include "llmc/several_ranks.h"
 #include "ranks/launch.h"
+#include "report/plan_report.h"
+#include "report/scaling.h"
 #include "train/follower.h"
 #include "train/job.h"
-#include "train/multiple_choice.h"
-#include "train/plan_report.h"
-#include "train/scaling.h"
 #include "train/signals.h"
 
 namespace stoker::llmc {

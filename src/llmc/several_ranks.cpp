@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "infer/multiple_choice.h"
 #include "llmc/checkpoints.h"
-#include "train/multiple_choice.h"
 #include "train/signals.h"
 
 namespace stoker::llmc {

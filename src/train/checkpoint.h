@@ -8,7 +8,7 @@
 #include "core/run_files.h"
 #include "formats/provenance.h"
 #include "formats/stored_model.h"
-#include "train/engine.h"
+#include "runtime/engine.h"
 #include "train/run_state.h"
 
 // A checkpoint is a sealed safetensors file: Engine::state() by name, and the rest as metadata.

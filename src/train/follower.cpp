@@ -3,7 +3,7 @@
 #include "config/settings.h"
 #include "core/error.h"
 #include "core/log.h"
-#include "train/scaling.h"
+#include "report/scaling.h"
 
 namespace stoker {
 namespace {

@@ -3,14 +3,14 @@
 #include "config/keys.h"
 #include "core/error.h"
 #include "core/log.h"
-#include "train/evaluate.h"
+#include "infer/evaluate.h"
+#include "infer/multiple_choice.h"
+#include "report/plan_report.h"
+#include "report/scaling.h"
+#include "report/summary.h"
+#include "report/tensorboard.h"
 #include "train/follower.h"
-#include "train/multiple_choice.h"
-#include "train/plan_report.h"
 #include "train/run_folder.h"
-#include "train/scaling.h"
-#include "train/summary.h"
-#include "train/tensorboard.h"
 
 namespace stoker {
 namespace {

@@ -6,7 +6,7 @@
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "core/log.h"
-#include "train/plan_report.h"
+#include "report/plan_report.h"
 
 namespace stoker {
 namespace {

@@ -4,8 +4,8 @@
 #include <string>
 #include <utility>
 
+#include "report/metrics_file.h"
 #include "train/checkpoint.h"
-#include "train/metrics_file.h"
 #include "train/setup.h"
 #include "train/trainer.h"
 

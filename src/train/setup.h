@@ -7,8 +7,8 @@
 #include "config/settings.h"
 #include "data/dataset.h"
 #include "formats/stored_model.h"
-#include "train/engine.h"
-#include "train/throughput.h"
+#include "runtime/engine.h"
+#include "runtime/throughput.h"
 
 // From settings to an engine on a device.
 namespace stoker {

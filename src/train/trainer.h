@@ -6,10 +6,10 @@
 #include <vector>
 
 #include "config/config.h"
-#include "train/engine.h"
-#include "train/records.h"
+#include "report/records.h"
+#include "runtime/engine.h"
+#include "runtime/throughput.h"
 #include "train/run_state.h"
-#include "train/throughput.h"
 
 namespace stoker {
 

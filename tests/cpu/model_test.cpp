@@ -7,7 +7,7 @@
 #include "backend/cpu/cpu_device.h"
 #include "cpu/small_models.h"
 #include "cpu/workbench.h"
-#include "train/engine.h"
+#include "runtime/engine.h"
 
 namespace stoker::testing {
 namespace {

@@ -1,4 +1,4 @@
-#include "train/sampler.h"
+#include "infer/sampler.h"
 
 #include <gtest/gtest.h>
 
@@ -9,7 +9,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "cpu/small_models.h"
-#include "train/engine.h"
+#include "runtime/engine.h"
 
 namespace stoker::testing {
 namespace {

@@ -5,7 +5,7 @@
 #include "core/error.h"
 #include "engine/runs.h"
 #include "graph/dataflow.h"
-#include "train/fp8_scaling.h"
+#include "runtime/fp8_scaling.h"
 
 namespace stoker::testing {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "config/settings.h"
 #include "core/random.h"
-#include "train/engine.h"
+#include "runtime/engine.h"
 
 // Whole models, run for one step, so that two ways of computing it can be compared.
 namespace stoker::testing {

@@ -3,8 +3,8 @@
 #include "core/random.h"
 #include "core/scratch_folder.h"
 #include "formats/safetensors.h"
+#include "report/metrics_file.h"
 #include "train/checkpoint.h"
-#include "train/metrics_file.h"
 
 namespace stoker {
 namespace {

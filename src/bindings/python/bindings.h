@@ -6,7 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "core/progress.h"
-#include "train/records.h"
+#include "report/records.h"
 
 // The module stoker._native. python/stoker/_native.pyi has its types, and stoker/api/ the
 // interface that users see.

@@ -6,8 +6,8 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "formats/export.h"
-#include "train/sampler.h"
-#include "train/scoring.h"
+#include "infer/sampler.h"
+#include "infer/scoring.h"
 
 namespace stoker::python {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "bindings/python/bindings.h"
 #include "core/error.h"
-#include "train/console.h"
+#include "report/console.h"
 #include "train/job.h"
 
 namespace stoker::python {

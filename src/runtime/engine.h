@@ -4,8 +4,8 @@
 #include <memory>
 #include <span>
 
-#include "train/exchange.h"
-#include "train/run_plan.h"
+#include "runtime/exchange.h"
+#include "runtime/run_plan.h"
 
 namespace stoker {
 

@@ -8,7 +8,7 @@
 #include "model/flops.h"
 #include "model/weights.h"
 #include "optim/optimizer.h"
-#include "train/exchange_plan.h"
+#include "runtime/exchange_plan.h"
 
 namespace stoker {
 

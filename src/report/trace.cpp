@@ -1,4 +1,4 @@
-#include "train/trace.h"
+#include "report/trace.h"
 
 #include <algorithm>
 #include <cmath>

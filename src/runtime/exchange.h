@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "ranks/ranks.h"
-#include "train/run_plan.h"
+#include "runtime/run_plan.h"
 
 namespace stoker {
 

@@ -1,4 +1,4 @@
-#include "train/exchange.h"
+#include "runtime/exchange.h"
 
 #include <algorithm>
 

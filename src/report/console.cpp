@@ -1,4 +1,4 @@
-#include "train/console.h"
+#include "report/console.h"
 
 #include <cmath>
 

@@ -1,10 +1,10 @@
-#include "train/scaling.h"
+#include "report/scaling.h"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 
-#include "train/records.h"
+#include "report/records.h"
 
 namespace stoker {
 namespace {

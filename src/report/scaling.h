@@ -4,7 +4,7 @@
 #include <string>
 
 #include "formats/json_view.h"
-#include "train/run_plan.h"
+#include "runtime/run_plan.h"
 
 // What a plan for several ranks says of them. For one rank, these give and add nothing.
 namespace stoker {

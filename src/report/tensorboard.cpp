@@ -1,6 +1,6 @@
 // An event file is a series of TFRecords, each holding one Event message. The few protobuf fields
 // that scalars need are encoded here, which spares every build a dependency on protobuf.
-#include "train/tensorboard.h"
+#include "report/tensorboard.h"
 
 #include <bit>
 #include <cerrno>

@@ -1,4 +1,4 @@
-#include "train/throughput.h"
+#include "runtime/throughput.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "train/scoring.h"
+#include "infer/scoring.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,8 +6,8 @@
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "core/run_files.h"
-#include "train/evaluate.h"
-#include "train/multiple_choice.h"
+#include "infer/evaluate.h"
+#include "infer/multiple_choice.h"
 #include "train/setup.h"
 
 namespace stoker {

@@ -1,4 +1,4 @@
-#include "train/run_plan.h"
+#include "runtime/run_plan.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,4 +1,4 @@
-#include "train/engine.h"
+#include "runtime/engine.h"
 
 #include <algorithm>
 #include <cmath>
@@ -9,7 +9,7 @@
 #include "core/log.h"
 #include "core/random.h"
 #include "model/decoder.h"
-#include "train/fp8_scaling.h"
+#include "runtime/fp8_scaling.h"
 
 namespace stoker {
 namespace {

@@ -1,4 +1,4 @@
-#include "train/multiple_choice.h"
+#include "infer/multiple_choice.h"
 
 #include <algorithm>
 #include <cmath>

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "core/files.h"
-#include "train/records.h"
+#include "report/records.h"
 
 namespace stoker {
 

@@ -1,4 +1,4 @@
-#include "train/step_benchmark.h"
+#include "report/step_benchmark.h"
 
 #include <fmt/core.h>
 

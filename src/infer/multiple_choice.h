@@ -5,8 +5,8 @@
 #include <span>
 
 #include "formats/questions.h"
-#include "train/engine.h"
-#include "train/records.h"
+#include "report/records.h"
+#include "runtime/engine.h"
 
 namespace stoker {
 

@@ -1,4 +1,4 @@
-#include "train/exchange_plan.h"
+#include "runtime/exchange_plan.h"
 
 #include <algorithm>
 #include <map>

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "formats/json_view.h"
-#include "train/run_plan.h"
+#include "runtime/run_plan.h"
 
 // A plan in words and in JSON. `target` is the one that it was made for.
 namespace stoker {

@@ -1,4 +1,4 @@
-#include "train/plan_report.h"
+#include "report/plan_report.h"
 
 #include <fmt/core.h>
 
@@ -6,7 +6,7 @@
 #include <set>
 
 #include "graph/cost.h"
-#include "train/records.h"
+#include "report/records.h"
 
 namespace stoker {
 namespace {

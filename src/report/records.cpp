@@ -1,4 +1,4 @@
-#include "train/records.h"
+#include "report/records.h"
 
 #include <fmt/core.h>
 

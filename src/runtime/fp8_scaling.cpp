@@ -1,4 +1,4 @@
-#include "train/fp8_scaling.h"
+#include "runtime/fp8_scaling.h"
 
 #include <algorithm>
 #include <cmath>

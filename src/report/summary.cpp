@@ -1,10 +1,10 @@
-#include "train/summary.h"
+#include "report/summary.h"
 
 #include <algorithm>
 
 #include "core/arithmetic.h"
 #include "core/version.h"
-#include "train/plan_report.h"
+#include "report/plan_report.h"
 
 namespace stoker {
 namespace {

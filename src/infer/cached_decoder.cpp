@@ -1,4 +1,4 @@
-#include "train/cached_decoder.h"
+#include "infer/cached_decoder.h"
 
 #include <algorithm>
 #include <cmath>
