@@ -1,0 +1,1 @@
+stoker_test(nvrtc USES stoker_nvrtc)
