@@ -16,11 +16,14 @@ RUN ldd /build/stoker | awk '$3 ~ /^\/(usr\/)?lib\// { print $3 }' | xargs realp
     | xargs dpkg-query --search | cut -d: -f1 | sort -u > /build/runtime-packages.txt
 
 FROM nvidia/cuda:${CUDA_VERSION}-cudnn-runtime-ubuntu24.04
+ARG CUDA_VERSION
 COPY --from=build /build/runtime-packages.txt /tmp/packages.txt
 RUN apt-get update \
     && xargs -a /tmp/packages.txt apt-get install -y --no-install-recommends --no-upgrade \
-       libopenblas0-openmp \
+       libopenblas0-openmp "cuda-nvrtc-$(echo "${CUDA_VERSION}" | cut -d. -f1,2 | tr . -)" \
     && rm -rf /var/lib/apt/lists/* /tmp/packages.txt
 COPY --from=build /build/stoker /usr/local/bin/stoker
+# Kernels are compiled when a job starts, so an image that cannot do that must not be built.
+RUN stoker doctor | grep '^NVRTC .* compiles '
 # No shell in between, so that SIGTERM reaches the trainer and it saves.
 ENTRYPOINT ["stoker"]

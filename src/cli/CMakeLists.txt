@@ -1,6 +1,6 @@
 stoker_sources(sources .)
 add_executable(stoker ${sources})
-target_link_libraries(stoker PRIVATE stoker_llmc CLI11::CLI11)
+target_link_libraries(stoker PRIVATE stoker_llmc stoker_nvrtc CLI11::CLI11)
 # Argument handling runs once, and optimising it would be much of the build's time.
 target_compile_options(stoker PRIVATE -O0)
 stoker_warnings(stoker)

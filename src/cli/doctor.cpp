@@ -1,10 +1,12 @@
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <memory>
 
 #include "backend/attention_choice.h"
 #include "backend/gpu_tools.h"
 #include "cli/commands.h"
+#include "codegen/nvrtc/compiler.h"
 #include "core/arithmetic.h"
 #include "core/json.h"
 #include "core/version.h"
@@ -45,19 +47,45 @@ Json examine_card(const GpuCard& card, const std::string& problem, std::optional
   return report;
 }
 
+Json describe(const VendorLibrary& library) {
+  return {{"name", library.name},
+          {"purpose", library.purpose},
+          {"required", library.required},
+          {"version", or_null(library.version)},
+          {"path", or_null(library.path)},
+          {"problem", or_null(library_obstacle(library, this_build()))}};
+}
+
+// Compiles a small kernel for the first of the cards that can train, or else for sm_80.
+void examine_compiler(const std::vector<GpuCard>& cards, Json& report) {
+  const auto card = std::ranges::find_if(cards, &GpuCard::has_bf16);
+  const int32_t architecture = card == cards.end() ? 80 : card->architecture;
+  VendorLibrary library = {"NVRTC", "compiling GPU kernels", this_build().cuda_version != 0};
+  Json target;
+  Json writable;
+  try {
+    const codegen::CompilerCheck check = codegen::check_compiler(architecture);
+    library.version = check.version;
+    library.path = check.path;
+    target = check.knows_architecture ? fmt::format("sm_{}", architecture) : "compute_80";
+    writable = check.can_write_cache;
+  } catch (const std::runtime_error& error) {
+    library.error = error.what();
+  }
+  report["libraries"].push_back(describe(library));
+  report["libraries"].back()["target"] = target;
+  report["kernel_cache"] = {{"folder", codegen::kernel_cache_folder()}, {"writable", writable}};
+}
+
 void examine_machine(Json& report) {
   const GpuDriver driver = inspect_gpus();
   report["driver"] = {{"cuda", version_or_null(driver.cuda_version)},
                       {"wsl", driver.wsl},
                       {"problem", or_null(driver.cards.empty() ? gpu_obstacle(0, driver) : "")}};
   for (const VendorLibrary& library : inspect_libraries()) {
-    report["libraries"].push_back({{"name", library.name},
-                                   {"purpose", library.purpose},
-                                   {"required", library.required},
-                                   {"version", or_null(library.version)},
-                                   {"path", or_null(library.path)},
-                                   {"problem", or_null(library_obstacle(library, this_build()))}});
+    report["libraries"].push_back(describe(library));
   }
+  examine_compiler(driver.cards, report);
   for (int64_t index = 0; index < std::ssize(driver.cards); ++index) {
     report["gpus"].push_back(examine_card(driver.cards[index], gpu_obstacle(index, driver), index));
   }
@@ -72,10 +100,12 @@ Json examine(const DoctorOptions& options) {
                    {"attention", build.attention_kernels}}},
                  {"driver", nullptr},
                  {"libraries", Json::array()},
+                 {"kernel_cache", nullptr},
                  {"gpus", Json::array()}};
   if (options.gpu) {
     const GpuCard card = card_named(*options.gpu);
     report["gpus"].push_back(examine_card(card, card_obstacle(card, build), std::nullopt));
+    examine_compiler({card}, report);
   } else {
     examine_machine(report);
   }
@@ -101,11 +131,21 @@ void print_build(const Json& report) {
 }
 
 void print_library(const Json& library) {
-  print_line(text(library["name"]),
-             library["problem"].is_null()
-                 ? text(library["version"]) + " at " + text(library["path"])
-                 : fmt::format("{} for {}: {}", library["required"] ? "NEEDED" : "needed only",
-                               text(library["purpose"]), text(library["problem"])));
+  std::string verdict = text(library["version"]) + " at " + text(library["path"]);
+  if (library.contains("target")) verdict += "; compiles for " + text(library["target"]);
+  if (!library["problem"].is_null()) {
+    verdict = fmt::format("{} for {}: {}", library["required"] ? "NEEDED" : "needed only",
+                          text(library["purpose"]), text(library["problem"]));
+  }
+  print_line(text(library["name"]), verdict);
+}
+
+void print_cache(const Json& cache) {
+  std::string verdict = text(cache["folder"]);
+  if (cache["writable"] == false) {
+    verdict += " cannot be written, so each run compiles again. Set STOKER_CACHE to another folder";
+  }
+  print_line("  cache", verdict);
 }
 
 void print_card(const Json& card) {
@@ -127,6 +167,7 @@ void print_report(const Json& report) {
                                                      : text(driver["problem"]));
   }
   for (const Json& library : report["libraries"]) print_library(library);
+  print_cache(report["kernel_cache"]);
   for (const Json& card : report["gpus"]) print_card(card);
 }
 

@@ -36,6 +36,39 @@ def test_a_named_card_gets_a_kernel_of_this_build_or_a_refusal(stoker, name):
         assert "build again" in card["problem"].lower()
 
 
+def nvrtc_of(report):
+    (library,) = [library for library in report["libraries"] if library["name"] == "NVRTC"]
+    return library
+
+
+def test_it_compiles_a_kernel_and_names_the_cache(stoker, tmp_path):
+    cache = {"STOKER_CACHE": str(tmp_path)}
+    report = doctor(stoker, "--gpu", "l40s", env=cache)
+    nvrtc = nvrtc_of(report)
+    if nvrtc["problem"] and "pip install" in nvrtc["problem"]:
+        pytest.skip(nvrtc["problem"])
+    assert nvrtc["target"] == "sm_89"
+    assert report["kernel_cache"] == {"folder": str(tmp_path / "kernels"), "writable": True}
+    (entry,) = (tmp_path / "kernels").iterdir()
+    assert b"\x7fELF" in entry.read_bytes()
+
+    printed = stoker("doctor", env=NO_GPU | cache).stdout
+    assert f"{nvrtc['version']} at {nvrtc['path']}; compiles for sm_80" in printed
+    assert f"{tmp_path / 'kernels'}\n" in printed
+    assert "cannot be written" in stoker("doctor", env=NO_GPU | {"STOKER_CACHE": str(entry)}).stdout
+
+
+@pytest.mark.parametrize("contents", [None, "", "not a library"])
+def test_a_missing_or_broken_nvrtc_comes_with_how_to_install_it(stoker, tmp_path, contents):
+    library = tmp_path / "libnvrtc.so.13"
+    if contents is not None:
+        library.write_text(contents)
+    nvrtc = nvrtc_of(doctor(stoker, env=NO_GPU | {"STOKER_NVRTC": str(library)}))
+    assert nvrtc["version"] is None
+    assert str(library) in nvrtc["problem"]
+    assert "pip install nvidia-cuda-nvrtc" in nvrtc["problem"]
+
+
 def test_an_unknown_card_is_refused_with_the_known_ones(stoker):
     assert "L40S" in stoker.refuses("doctor", "--gpu", "abacus")
 

@@ -51,14 +51,6 @@ class Probe {
     facts_.cuda_version = static_cast<int32_t>(call<size_t>((prefix + "GetCudartVersion").c_str()));
   }
 
-  void read_nvrtc_version() const {
-    int major = 0;
-    int minor = 0;
-    call<int>("nvrtcVersion", &major, &minor);
-    facts_.cuda_version = 1000 * major + 10 * minor;
-    facts_.version = cuda_version_text(facts_.cuda_version);
-  }
-
   void read_nccl_version() const {
     int number = 0;
     call<int>("ncclGetVersion", &number);
@@ -123,8 +115,6 @@ std::vector<VendorLibrary> inspect_libraries() {
               [](const Probe& probe) { probe.read_versions("cublasLt"); }),
       inspect({"cuDNN", "the cudnn attention kernel"}, "libcudnn.so.9",
               [](const Probe& probe) { probe.read_versions("cudnn"); }),
-      inspect({"NVRTC", "the cudnn attention kernel"}, fmt::format("libnvrtc.so.{}", kCudaMajor),
-              &Probe::read_nvrtc_version),
       inspect({"NCCL", "training on several GPUs"}, "libnccl.so.2", &Probe::read_nccl_version),
   };
 }

@@ -94,7 +94,8 @@ std::string how_to_install_nvrtc() {
   return fmt::format(
       "stoker compiles its GPU kernels with NVIDIA's NVRTC. Run `pip install {}` in an active "
       "virtual environment, or set STOKER_NVRTC to the path of {}",
-      kToolkitMajor == "12" ? "nvidia-cuda-nvrtc-cu12" : "nvidia-cuda-nvrtc", file_names().front());
+      kToolkitMajor == "12" ? "nvidia-cuda-nvrtc-cu12" : "nvidia-cuda-nvrtc~=13.0",
+      file_names().front());
 }
 
 }  // namespace stoker::codegen
