@@ -117,11 +117,11 @@ TEST(Cards, AreFoundAsTypedAndAsDriversNameThem) {
       {"h100", "H100"},
       {"NVIDIA H100 80GB HBM3", "H100"},
       {"NVIDIA H100 PCIe", "H100 PCIe"},
-      {"NVIDIA A100-SXM4-40GB", "A100"},
+      {"NVIDIA A100-SXM4-40GB", "A100 40GB"},
       {"rtx4090", "RTX 4090"},
       {"4090", "RTX 4090"},
       {"NVIDIA L4", "L4"},
-      {"NVIDIA RTX PRO 6000 Blackwell Server Edition", "RTX PRO 6000"}};
+      {"NVIDIA RTX PRO 6000 Blackwell Server Edition", "RTX PRO 6000 Server"}};
   for (const auto& [typed, name] : names) EXPECT_EQ(card_named(typed).name, name);
   // These have other peaks than the cards that their names contain.
   for (const char* other : {"NVIDIA L40", "NVIDIA GeForce RTX 4090 Laptop GPU", "RTX 3090 Ti"}) {
