@@ -20,7 +20,7 @@ _GPU_OF_FAMILY = {
     "g5": "a10g",
     "g6": "l4",
     "g6e": "l40s",
-    "g7e": "RTX PRO 6000",
+    "g7e": "RTX PRO 6000 Server",
     "p4d": "a100-40gb",
     "p4de": "a100",
     "p5": "h100",
