@@ -20,7 +20,8 @@ class Nvrtc {
   std::string version() const;
   bool knows(int32_t architecture) const;
 
-  // Several threads may call this at once.
+  // Several threads may call this at once. They take turns in NVRTC's C++ front end, which is
+  // about an eighth of a Hopper matmul's time and grows with each header that a source includes.
   KernelBinary compile(const KernelSource& source) const;
 
  private:
