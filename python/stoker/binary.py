@@ -4,14 +4,15 @@ import os
 from pathlib import Path
 
 from stoker.errors import InputError
+from stoker.paths import local_path
 
 
 def find_binary() -> Path:
     """Returns $STOKER_BINARY, else the wheel's own copy, else the build of this checkout."""
     if chosen := os.environ.get("STOKER_BINARY"):
-        if not _is_program(Path(chosen)):
+        if not _is_program(local_path(chosen)):
             raise InputError(f"STOKER_BINARY is {chosen}, which is not a program; fix or unset it")
-        return Path(chosen).absolute()
+        return local_path(chosen).absolute()
     package = Path(__file__).resolve().parent
     for path in (package / "bin" / "stoker", package.parents[1] / "build" / "stoker"):
         if _is_program(path):

@@ -1,10 +1,10 @@
 """A run's settings."""
 
-import os
 import tomllib
 from collections.abc import Mapping
 
 from stoker.api.engine import StrPath, native
+from stoker.paths import engine_path
 from stoker.settings import Settings, flatten
 
 Overrides = Mapping[str, bool | int | float | str]
@@ -17,12 +17,12 @@ class Config:
     """
 
     def __init__(self, base: StrPath | None = None, settings: Overrides | None = None) -> None:
-        self.arguments = (*([] if base is None else [os.fspath(base)]), *as_arguments(settings))
+        self.arguments = (*([] if base is None else [engine_path(base)]), *as_arguments(settings))
         native.check_settings(self.arguments)
 
     def resolve(self, *, data: StrPath = "", init: StrPath = "") -> Settings:
         """Every key's value, as a run on that data and from those weights would have it."""
-        text = native.resolve(self.arguments, os.fspath(data), os.fspath(init))
+        text = native.resolve(self.arguments, engine_path(data), engine_path(init))
         return flatten(tomllib.loads(text))
 
     def __repr__(self) -> str:

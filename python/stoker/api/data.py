@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from stoker.api.engine import StrPath
 from stoker.binary import find_binary
 from stoker.errors import InputError, RunError
+from stoker.paths import expanded, system_text
 
 _ERROR_PREFIX = "error: "
 
@@ -25,18 +26,20 @@ def prepare(
     """Runs `stoker prepare`, and returns its counts of documents, bytes and tokens."""
     if not inputs:
         raise InputError("prepare needs at least one input")
-    options = {"out": out, "vocab": vocab, "tokenizer": tokenizer, "column": column}
-    options |= {"shards": shards, "recipe": recipe}
+    options: dict[str, object] = {"vocab": vocab, "column": column, "shards": shards}
+    options |= {"recipe": recipe, "out": expanded(out)}
+    options["tokenizer"] = None if tokenizer is None else expanded(tokenizer)
     # A path that starts with a dash must not be read as an option.
-    names = [os.fspath(path) for path in inputs]
+    names = [expanded(path) for path in inputs]
     paths = [f"./{name}" if name.startswith("-") else name for name in names]
     flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
     held_out = [val] if isinstance(val, str | os.PathLike) else val or []
-    flags += [f"--val={os.fspath(path)}" for path in held_out]
+    flags += [f"--val={expanded(path)}" for path in held_out]
     with subprocess.Popen(
-        [find_binary(), "prepare", *paths, *flags],
+        [find_binary(), "prepare", *map(system_text, paths + flags)],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
+        encoding="utf-8",
         errors="replace",
         env={"STOKER_PYTHON": sys.executable, **os.environ},
     ) as process:

@@ -1,14 +1,12 @@
 """Loads the compiled module, which lies beside the binary."""
 
-import os
 import sys
 
 import stoker
 from stoker.binary import find_binary
+from stoker.paths import StrPath, engine_path
 
 __all__ = ["StrPath", "native"]
-
-StrPath = str | os.PathLike[str]
 
 stoker.__path__.append(str(find_binary().parent))
 try:
@@ -19,4 +17,4 @@ except ModuleNotFoundError as error:
         "source folder"
     ) from error
 
-native.use_python(sys.executable, str(find_binary()))
+native.use_python(engine_path(sys.executable), engine_path(find_binary()))

@@ -1,6 +1,5 @@
 """A model's weights, scores and samples."""
 
-import os
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from stoker.api.config import Overrides, as_arguments
 from stoker.api.engine import StrPath, native
 from stoker.errors import InputError
+from stoker.paths import engine_path, local_path
 from stoker.settings import Settings, flatten
 
 
@@ -67,7 +67,7 @@ class Model:
         """The figures of `stoker eval`."""
         if not data and not hellaswag:
             raise InputError("say what to score the model on, with data= or hellaswag=")
-        paths = os.fspath(data), os.fspath(hellaswag)
+        paths = engine_path(data), engine_path(hellaswag)
         return self._stored.score(self._path, as_arguments(settings), *paths)
 
     def token_losses(
@@ -98,7 +98,7 @@ class Model:
         to: Literal["safetensors", "hf", "llmc"],
         dtype: Literal["fp32", "bf16"] | None = None,
     ) -> Path:
-        return Path(self._stored.export(to, os.fspath(out), dtype))
+        return local_path(self._stored.export(to, engine_path(out), dtype))
 
     @cached_property
     def _sampler(self) -> native.Sampler:
@@ -107,7 +107,8 @@ class Model:
 
 def load(model: StrPath) -> Model:
     """A run folder, a safetensors file, a Hugging Face folder or hub id, or an llm.c file."""
-    return Model(native.load_model(os.fspath(model)), os.fspath(model))
+    path = engine_path(model)
+    return Model(native.load_model(path), path)
 
 
 def evaluate(

@@ -1,6 +1,5 @@
 """Training, with callbacks."""
 
-import os
 import signal
 import sys
 import threading
@@ -13,6 +12,7 @@ from typing import Any, TypeVar
 from stoker.api.config import Config
 from stoker.api.engine import StrPath, native
 from stoker.api.model import Model, load
+from stoker.paths import engine_path, local_path
 from stoker.runs import read_summary
 
 
@@ -80,11 +80,11 @@ def train(
     checkpoint and is then raised here. So does SIGTERM, as SystemExit(143).
     """
     arguments = (config if isinstance(config, Config) else Config(config)).arguments
-    paths = os.fspath(data), os.fspath(out), os.fspath(init), os.fspath(hellaswag)
+    paths = engine_path(data), engine_path(out), engine_path(init), engine_path(hellaswag)
     callbacks = _adapted(on_step, Step), _adapted(on_validation, Validation)
     with _sigterm_as_exit(), suppress(StopTraining):
         native.train(arguments, *paths, *callbacks, progress)
-    return Result(Path(out), read_summary(Path(out)))
+    return Result(local_path(out), read_summary(local_path(out)))
 
 
 @contextmanager

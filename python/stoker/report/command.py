@@ -1,20 +1,19 @@
 """`stoker report RUN_OR_SWEEP... --out FILE.html`."""
 
-import argparse
 from pathlib import Path
 
 from stoker.errors import InputError
 from stoker.files import write_atomically
+from stoker.paths import local_path
+from stoker.terminal import Parser, one_line
 
 _MARK = b'content="stoker report"'
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="stoker report", description="Draw runs and sweeps as one HTML page."
-    )
-    parser.add_argument("folders", type=Path, nargs="+", metavar="RUN_OR_SWEEP")
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE.html")
+    parser = Parser(prog="stoker report", description="Draw runs and sweeps as one HTML page.")
+    parser.add_argument("folders", type=local_path, nargs="+", metavar="RUN_OR_SWEEP")
+    parser.add_argument("--out", type=local_path, required=True, metavar="FILE.html")
     options = parser.parse_args(arguments)
     out: Path = options.out
     if out.suffix.lower() not in (".html", ".htm"):
@@ -30,7 +29,7 @@ def main(arguments: list[str]) -> int:
         write_atomically(out, page)
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}") from error
-    print(out)
+    print(one_line(str(out)))
     return 0
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +11,7 @@ from botocore.exceptions import ClientError
 
 from stoker.errors import InputError
 from stoker.sagemaker.request import Target
+from stoker.terminal import note
 
 if TYPE_CHECKING:
     from mypy_boto3_iam import IAMClient
@@ -106,7 +106,7 @@ def _check_quota(account: Account, instance: str, jobs_at_once: int) -> None:
         _skip_if_denied(error, "the Spot quota")
         return
     if allowed is None:
-        print(f"warning: {account.region} lists no quota {name!r}", file=sys.stderr)
+        note(f"warning: {account.region} lists no quota {name!r}")
     elif allowed < jobs_at_once:
         raise InputError(
             f"the quota {name!r} in {account.region} is {allowed:g}, and this needs "
@@ -118,4 +118,4 @@ def _skip_if_denied(error: ClientError, what: str) -> None:
     """Many users may start jobs but not read IAM or quotas, and that should not stop them."""
     if error_code(error) not in _DENIED:
         raise error
-    print(f"warning: your credentials may not read {what}, so it is unchecked", file=sys.stderr)
+    note(f"warning: your credentials may not read {what}, so it is unchecked")

@@ -9,6 +9,7 @@ from boto3.exceptions import Boto3Error
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from stoker.errors import InputError, RunError
+from stoker.paths import expanded, local_path
 from stoker.sagemaker.account import Account, check_account, connect
 from stoker.sagemaker.request import Target, check_target, training_request
 from stoker.sagemaker.single_run import follow_run, open_receipt
@@ -18,6 +19,7 @@ from stoker.settings import load_settings
 from stoker.sweep.command import add_sweep_arguments, load_spec
 from stoker.sweep.driver import Sweep
 from stoker.sweep.folder import BASELINE, locked, open_record
+from stoker.terminal import Parser
 
 
 def main(arguments: list[str]) -> int:
@@ -35,7 +37,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _train(options: argparse.Namespace, later_words: list[str]) -> int:
-    settings = load_settings([*options.config, *later_words], Path())
+    settings = load_settings([*map(expanded, options.config + later_words)], Path())
     target = _target(options, options.max_hours * 60)
     check_target(target, settings)
     data = locate_data(options.data, target)
@@ -123,14 +125,18 @@ def _count(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="stoker sagemaker", description="Submit a run or a sweep to SageMaker as Spot jobs."
     )
     commands = parser.add_subparsers(dest="command", required=True)
     train = commands.add_parser("train", help="one run, whose model and metrics come back")
     train.add_argument("config", nargs="*", help="[PRESET|FILE.toml] [section.key=value ...]")
-    train.add_argument("--data", required=True, help="a local folder or file, or an s3:// folder")
-    train.add_argument("--out", type=Path, required=True, metavar="RUN", help="results go here")
+    train.add_argument(
+        "--data", type=expanded, required=True, help="a local folder or file, or an s3:// folder"
+    )
+    train.add_argument(
+        "--out", type=local_path, required=True, metavar="RUN", help="results go here"
+    )
     sweep = commands.add_parser("sweep", help="a sweep, with one job for each trial")
     add_sweep_arguments(sweep)
     sweep.add_argument("--parallel", type=_count, default=1, help="jobs at once (default 1)")

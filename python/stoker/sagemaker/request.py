@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
 from stoker.errors import InputError
 from stoker.runs import figure
 from stoker.settings import Settings, value_text
+from stoker.terminal import note
 
 if TYPE_CHECKING:
     from mypy_boto3_sagemaker.literals import TrainingInstanceTypeType
@@ -68,10 +68,9 @@ def check_target(target: Target, settings: Settings) -> None:
     if target.gpu and size in _SIZES_WITH_ONE_GPU and target.gpus > 1:
         raise InputError(f"--gpus {target.gpus}: {target.instance} has one GPU; use a larger size")
     if (figure(settings, "train.seconds") or 0) >= target.run_seconds:
-        print(
+        note(
             f"warning: train.seconds is more than a job's limit of {target.run_seconds} s, "
-            "so the job will be stopped early; raise --max-hours",
-            file=sys.stderr,
+            "so the job will be stopped early; raise --max-hours"
         )
 
 

@@ -7,7 +7,6 @@ for none twice.
 from __future__ import annotations
 
 import functools
-import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +20,7 @@ from stoker.sagemaker.request import Target, job_name, training_request
 from stoker.sagemaker.storage import fetch_archive
 from stoker.settings import Settings, plan_refusal
 from stoker.sweep.record import Trial
+from stoker.terminal import note
 
 if TYPE_CHECKING:
     from mypy_boto3_sagemaker.type_defs import DescribeTrainingJobResponseTypeDef as Description
@@ -55,7 +55,7 @@ def _can_plan_for(gpu: str) -> bool:
     """A build without CUDA, as on most laptops, can check a config but not whether it fits."""
     obstacle = plan_refusal({"preset": "tiny"}, ["--gpu", gpu])
     if obstacle is not None:
-        print(f"warning: whether configs fit is unchecked ({obstacle})", file=sys.stderr)
+        note(f"warning: whether configs fit is unchecked ({obstacle})")
     return obstacle is None
 
 
@@ -122,10 +122,9 @@ class SpotRunner:
 
     def leave(self) -> None:
         for job in self._jobs:
-            print(
+            note(
                 f"{job.name} goes on running; the same command collects it, and "
-                f"`aws sagemaker stop-training-job --training-job-name {job.name}` ends it",
-                file=sys.stderr,
+                f"`aws sagemaker stop-training-job --training-job-name {job.name}` ends it"
             )
 
     def _describe(self, name: str) -> Description | None:
@@ -142,7 +141,7 @@ class SpotRunner:
         job.trial.seconds = job.earlier_seconds + _billed_seconds(found)
         if found["SecondaryStatus"] != job.phase:
             job.phase = found["SecondaryStatus"]
-            print(f"  {job.name}: {job.phase}", file=sys.stderr)
+            note(f"  {job.name}: {job.phase}")
         return found
 
     def _collect(self, job: _Job, found: Description) -> None:

@@ -2,7 +2,6 @@
 
 import hashlib
 import shutil
-import sys
 import tarfile
 import tempfile
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from botocore.exceptions import ClientError
 from stoker.errors import InputError, RunError
 from stoker.sagemaker.account import Account, error_code
 from stoker.sagemaker.request import Target
+from stoker.terminal import note
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ def locate_data(data: str, target: Target) -> Data:
         raise InputError(f"there is no data at {data}; name a folder, a file or an s3:// folder")
     digest = hashlib.sha256()
     for name, file in files.items():
+        if name != name.encode(errors="replace").decode():
+            raise InputError(f"S3 takes only names in UTF-8, and {file} is not one; rename it")
         with file.open("rb") as contents:
             digest.update(name.encode() + hashlib.file_digest(contents, "sha256").digest())
     folder = ("data", digest.hexdigest()[:16])
@@ -54,7 +56,7 @@ def upload_data(account: Account, data: Data) -> None:
         raise InputError(f"there is nothing under {data.uri}; name a folder of data")
     for key, file in data.uploads.items():
         if key not in present:
-            print(f"uploading {file}", file=sys.stderr)
+            note(f"uploading {file}")
             account.s3.upload_file(str(file), bucket, key)
 
 

@@ -4,16 +4,17 @@ import argparse
 import importlib
 from pathlib import Path
 
+from stoker.paths import local_path
 from stoker.settings import check_key_names, overridden
 from stoker.sweep.driver import Sweep
 from stoker.sweep.folder import BASELINE, locked, open_record
 from stoker.sweep.local import LocalRunner
-from stoker.sweep.results import one_line
 from stoker.sweep.spec import Spec, read_spec
+from stoker.terminal import Parser, one_line
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="stoker sweep",
         description="Try many configs on one budget, and keep the gains that a repeat confirms.",
     )
@@ -29,9 +30,13 @@ def main(arguments: list[str]) -> int:
 
 
 def add_sweep_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE.toml", help="the sweep file")
+    parser.add_argument("file", type=local_path, metavar="FILE.toml", help="the sweep file")
     parser.add_argument(
-        "--out", type=Path, required=True, metavar="DIR", help="results; the same folder resumes"
+        "--out",
+        type=local_path,
+        required=True,
+        metavar="DIR",
+        help="results; the same folder resumes",
     )
     parser.add_argument(
         "--retry-crashes", action="store_true", help="run crashed and rejected trials again"

@@ -2,7 +2,6 @@
 
 import signal
 import statistics
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,9 +11,10 @@ from stoker.errors import InputError, RunError
 from stoker.runs import figure
 from stoker.sweep.judge import Standings, Status, judge
 from stoker.sweep.record import Record, State, Trial, trial_folder
-from stoker.sweep.results import one_line, write_results
+from stoker.sweep.results import write_results
 from stoker.sweep.runner import Runner
 from stoker.sweep.spec import Candidate, Spec
+from stoker.terminal import note
 
 _SAVE_EVERY_SECONDS = 5  # the most spending that a kill can leave unrecorded
 _REJECTIONS_IN_A_ROW = 100  # these are free, so no limit would end a search of impossible configs
@@ -45,9 +45,9 @@ class Sweep:
                 standings = self._save(final=True)
         self._raise_if_baseline_failed(standings)
         if signals:
-            _note("stopped; the same command goes on from here")
+            note("stopped; the same command goes on from here")
         elif self._limit_reached:
-            _note(f"reached the limit on {self._limit_reached}; raise it and run again to go on")
+            note(f"reached the limit on {self._limit_reached}; raise it and run again to go on")
         self._print_summary(standings)
         return 128 + signals[0] if signals else 0
 
@@ -161,7 +161,7 @@ class Sweep:
             if number not in self._announced and (final or verdict.status is not Status.PENDING):
                 self._announced.add(number)
                 description = verdict.candidate.description
-                _note(f"{verdict.status}: #{number} {description} ({verdict.reason})")
+                note(f"{verdict.status}: #{number} {description} ({verdict.reason})")
         return standings
 
     def _announce_trial(self, trial: Trial) -> None:
@@ -171,7 +171,7 @@ class Sweep:
             outcome = f"{record.metric} {trial.summary[record.metric]:.6f}"
         cost, total = record.dollars(trial.seconds), record.dollars(record.paid_seconds)
         spending = "" if cost is None else f", ${cost:.4f} (${total:.4f} so far)"
-        _note(f"  trial {trial.name}: {outcome} after {trial.seconds:.1f} s{spending}")
+        note(f"  trial {trial.name}: {outcome} after {trial.seconds:.1f} s{spending}")
 
     def _raise_if_data_changed(self, ended: list[Trial]) -> None:
         done = [trial for trial in self._record.trials.values() if trial.state is State.DONE]
@@ -225,7 +225,3 @@ def _caught_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)
-
-
-def _note(message: str) -> None:
-    print(one_line(message), file=sys.stderr, flush=True)

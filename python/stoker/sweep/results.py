@@ -7,6 +7,7 @@ from stoker.runs import figure
 from stoker.settings import SEED_KEY, to_toml
 from stoker.sweep.judge import Standings, Status, Verdict
 from stoker.sweep.record import Record
+from stoker.terminal import one_line
 
 TABLE_FILE = "results.tsv"
 BEST_FILE = "best.toml"
@@ -41,11 +42,6 @@ def _row(record: Record, verdict: Verdict) -> tuple[str, str, str, str, str]:
 def peak_memory_gb(verdict: Verdict) -> float | None:
     peaks = [figure(trial.summary, "peak_vram_mb") for trial in verdict.trials]
     return max((peak / 1024 for peak in peaks if peak is not None), default=None)
-
-
-def one_line(text: str) -> str:
-    """Spells out tabs, newlines and other control characters, as in a Python string."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def table_cell(text: str) -> str:

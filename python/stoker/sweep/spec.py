@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from stoker.errors import InputError
 from stoker.files import read_toml
+from stoker.paths import expanded
 from stoker.settings import (
     BUDGET_KEYS,
     PRICE_KEY,
@@ -89,10 +90,10 @@ def read_spec(path: Path) -> Spec:
     if "data" not in file:
         raise InputError(f'{path}: say what to train on, as in data = "data/shakespeare"')
     base = overridden(
-        load_settings([file["base"]], path.parent) if "base" in file else {},
+        load_settings([expanded(file["base"])], path.parent) if "base" in file else {},
         checked_settings(file.get("config", {}), f"{path}, [config]"),
     )
-    data = file["data"]
+    data = expanded(file["data"])
     spec = Spec(
         base=base,
         data=data if data.startswith("s3://") else str((path.parent / data).resolve()),
