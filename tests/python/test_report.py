@@ -1,6 +1,8 @@
 """The HTML report in a real browser, and TensorBoard's reader on a run's events."""
 
+import math
 import shutil
+from statistics import mean, variance
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -9,6 +11,8 @@ from experiments import SMALL_ARGUMENTS, SMALL_TOML, metric_lines
 from stoker.errors import InputError
 from stoker.report.run_charts import curve
 from stoker.runs import Run, read_summary
+from stoker.sweep.judge import judge
+from stoker.sweep.record import load_record
 
 MARKUP = "=<img src=x onerror=alert(1)></td><script>alert(2)</script>\t$\\frac{a}$ &amp; {{ 7*7 }}"
 
@@ -78,6 +82,37 @@ def test_a_sweeps_description_stays_text(stoker, prose_shards, tmp_path, report)
         "Best against cost",
     ]
     assert "noise band" in page.locator(".wide svg").first.text_content()
+
+
+def test_a_sweep_is_compared_with_its_baseline_in_a_laptops_window(
+    stoker, prose_shards, tmp_path, report
+):
+    (tmp_path / "sweep.toml").write_text(
+        f'base = "tiny"\ndata = "{prose_shards}"\nnoise.seeds = 2\n[config]\n{SMALL_TOML}'
+        "train.steps = 12\neval.every_steps = 4\ntrain.dollars_per_hour = 1000\n"
+        "optim.kind = 'adamw'\noptim.lr = 0.001\n[[candidate]]\noptim.lr = 0.01\n"
+        f"[[candidate]]\ndescription = '{'x' * 200}'\noptim.lr = 0.0001\n"
+        "[[candidate]]\noptim.schedule = 'none of those that exist'\n"
+    )
+    stoker("sweep", tmp_path / "sweep.toml", "--out", tmp_path / "out")
+    page = report(tmp_path / "out")
+    baseline, gain, loss, _ = (
+        each.scores for each in judge(load_record(tmp_path / "out")).verdicts
+    )
+    seeds = ["mean of 2 seeds", "mean of 2 seeds", "one seed", ""]
+    assert page.locator(".score small").all_text_contents() == seeds
+    error = math.sqrt(variance(gain) / 2 + variance(baseline) / 2)
+    assert page.locator(".difference").all_text_contents()[1:3] == [
+        f"{mean(gain) - mean(baseline):+.4f}± {error:.4f}",
+        f"{loss[0] - mean(baseline):+.4f}± {math.sqrt(1.5 * variance(baseline)):.4f}",
+    ]
+    titles = set(page.locator("figcaption").all_text_contents())
+    assert titles >= {"Validation", "Difference from the baseline"}
+    assert "for a curve" not in page.inner_text("body")
+    for width in (1366, 1280, 1024):
+        page.set_viewport_size({"width": width, "height": 720})
+        for box in page.locator("html, .table").all():
+            assert box.evaluate("box => box.scrollWidth <= box.clientWidth"), width
 
 
 def test_a_folder_that_is_no_run_is_refused(stoker, tmp_path):

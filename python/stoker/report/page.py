@@ -10,25 +10,31 @@ import jinja2
 
 from stoker.report.drawing import Chart, run_colour, run_letter
 from stoker.report.run_charts import run_charts
-from stoker.report.sweep_charts import sweep_charts
+from stoker.report.sweep_charts import difference_chart, sweep_charts
 from stoker.runs import Run, figure, read_run
 from stoker.settings import value_text
 from stoker.sweep.judge import Standings, Status, Verdict, judge
 from stoker.sweep.record import RECORD_FILE, Record, load_record, trial_folder
 from stoker.sweep.results import peak_memory_gb
+from stoker.sweep.spec import Mode
 
 _RUNS_OF_A_SWEEP = 8  # more curves than this cannot be told apart
 _UNKNOWN = "\N{EN DASH}"
-_SUMMARY_FORMATS = {
-    "val_bpb": ".4f",
-    "val_loss": ".4f",
-    "num_params_M": ",.2f",
-    "total_tokens_M": ",.2f",
-    "training_seconds": ",.1f",
-    "tokens_per_second": ",.0f",
-    "mfu_percent": ".1f",
-    "peak_vram_mb": ",.0f",
-    "cost_usd": ",.4f",
+_SUMMARY_COLUMNS = {  # key: (heading, format)
+    "val_bpb": ("val_bpb", ".4f"),
+    "val_loss": ("val_loss", ".4f"),
+    "num_params_M": ("M parameters", ",.2f"),
+    "total_tokens_M": ("M tokens", ",.2f"),
+    "training_seconds": ("training seconds", ",.1f"),
+    "tokens_per_second": ("tokens a second", ",.0f"),
+    "mfu_percent": ("MFU %", ".1f"),
+    "peak_vram_mb": ("peak MiB", ",.0f"),
+    "cost_usd": ("cost $", ",.4f"),
+}
+_MODES = {
+    Mode.COMPARE: "Each candidate changes the baseline, and the winners are then tried together.",
+    Mode.CLIMB: "Each candidate builds on the last one kept, so its difference includes theirs.",
+    Mode.KNOCKOUT: "Each candidate changes the baseline, and is kept if it beats the best so far.",
 }
 
 
@@ -39,6 +45,8 @@ class SweepSection:
     headlines: dict[str, str]
     charts: list[Chart]
     rows: list[dict[str, str]]
+    notes: list[str]
+    differences: Chart | None
 
 
 def render_page(folders: Sequence[Path]) -> str:
@@ -88,9 +96,10 @@ def _text(value: float | None, style: str, prefix: str = "") -> str:
 
 def _sweep_section(name: str, record: Record, standings: Standings) -> SweepSection:
     statuses = Counter(verdict.status for verdict in standings.verdicts[1:])
+    seeds = _seeds_text(record.noise.seeds)
     headlines = {
-        f"best {record.metric}": _text(standings.best_score, ".4f"),
-        "baseline": _text(standings.baseline_score, ".4f"),
+        f"best {record.metric}, {seeds}": _text(standings.best_score, ".4f"),
+        f"baseline, {seeds}": _text(standings.baseline_score, ".4f"),
         "noise band": _text(standings.band, ".4f", "±"),
         "candidates kept": f"{statuses[Status.KEEP]} of {statuses.total()}",
         "elapsed": _duration(record.elapsed_seconds),
@@ -101,6 +110,7 @@ def _sweep_section(name: str, record: Record, standings: Standings) -> SweepSect
     for verdict in standings.verdicts:
         seconds = sum(trial.seconds for trial in verdict.trials)
         seconds_so_far += seconds
+        difference = standings.difference(verdict)
         rows.append(
             {
                 "commit": record.commit(verdict.candidate),
@@ -108,14 +118,27 @@ def _sweep_section(name: str, record: Record, standings: Standings) -> SweepSect
                 "status": verdict.status,
                 "reason": verdict.reason,
                 "score": _text(verdict.score, ".4f"),
-                "seeds": str(len(verdict.scores)),
+                "seeds": _seeds_text(len(verdict.scores)),
+                "difference": _text(difference.mean if difference else None, "+.4f"),
+                "spread": f"± {difference.error:.4f}" if difference else "",
                 "memory": _text(peak_memory_gb(verdict), ".1f"),
                 "seconds": _text(seconds, ",.1f"),
                 "cost": _text(record.dollars(seconds), ",.4f", "$"),
                 "cost_so_far": _text(record.dollars(seconds_so_far), ",.4f", "$"),
             }
         )
-    return SweepSection(name, record.metric, headlines, sweep_charts(record, standings), rows)
+    notes = [_MODES[record.mode]]
+    if (unused_seconds := record.paid_seconds - seconds_so_far) > 0.05:
+        notes.append(
+            f"Trials that no verdict uses took another {unused_seconds:,.1f} s, such as those "
+            "begun before the best changed. The total cost includes them."
+        )
+    charts, differences = sweep_charts(record, standings), difference_chart(record, standings)
+    return SweepSection(name, record.metric, headlines, charts, rows, notes, differences)
+
+
+def _seeds_text(count: int) -> str:
+    return {0: "", 1: "one seed"}.get(count, f"mean of {count} seeds")
 
 
 def _duration(seconds: float) -> str:
@@ -144,8 +167,8 @@ def _leaders(folder: Path, standings: Standings) -> list[Run]:
 
 def _figure_columns(runs: Sequence[Run]) -> dict[str, list[str]]:
     return {
-        key: [_text(figure(run.summary, key), style) for run in runs]
-        for key, style in _SUMMARY_FORMATS.items()
+        heading: [_text(figure(run.summary, key), style) for run in runs]
+        for key, (heading, style) in _SUMMARY_COLUMNS.items()
         if any(figure(run.summary, key) is not None for run in runs)
     }
 

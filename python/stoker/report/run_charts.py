@@ -31,7 +31,7 @@ class Curve:
 
 def run_charts(runs: Sequence[Run]) -> list[Chart]:
     """A chart is left out when no run knows its figure, as with MFU on a CPU."""
-    charts = []
+    charts = _validation_charts(runs)
     for title, x, y in (
         ("Loss against tokens", "tokens", "loss"),
         ("Loss against time", "seconds", "loss"),
@@ -47,6 +47,29 @@ def run_charts(runs: Sequence[Run]) -> list[Chart]:
     if any(peaks):
         charts.append(draw_chart("Peak memory", partial(_draw_memory, peaks)))
     return charts
+
+
+def _validation_charts(runs: Sequence[Run]) -> list[Chart]:
+    """In bits per byte if every run has them, since those compare across tokenizers."""
+    scored = [run for run in runs if curve(run, "tokens", "val_loss").x.size]
+    if not scored:
+        return []
+    has_bytes = all(curve(run, "tokens", "val_bpb").x.size for run in scored)
+    metric = "val_bpb" if has_bytes else "val_loss"
+    curves = [curve(run, "tokens", metric) for run in runs]
+    return [draw_chart("Validation", partial(_draw_validation, curves, metric))]
+
+
+def _draw_validation(curves: list[Curve], metric: str, axes: Axes) -> None:
+    for index, line in enumerate(curves):
+        size = 5 if line.x.size < 20 else 0
+        axes.plot(line.x, line.y, "o-", color=run_colour(index), linewidth=1.1, markersize=size)
+    is_curve = any(line.x.size > 1 for line in curves)
+    axes.set_xlabel("tokens" if is_curve else "tokens (set eval.every_steps for a curve)")
+    axes.set_ylabel(f"{metric} (lower is better)")
+    axes.set_xlim(0, 1.05 * max(line.x.max(initial=1) for line in curves))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    _frame_losses(curves, axes)
 
 
 def curve(run: Run, x: str, y: str) -> Curve:

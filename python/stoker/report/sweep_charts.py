@@ -29,11 +29,18 @@ def sweep_charts(record: Record, standings: Standings) -> list[Chart]:
     ]
 
 
+def difference_chart(record: Record, standings: Standings) -> Chart | None:
+    if not any(map(standings.difference, standings.verdicts)):
+        return None
+    draw = partial(_draw_differences, record, standings)
+    return draw_chart("Difference from the baseline", draw, (12.8, 2.5))
+
+
 def best_so_far(standings: Standings) -> list[float]:
-    best = []
+    best: list[float] = []
     for verdict in standings.verdicts:
         if verdict.status is Status.KEEP and verdict.score is not None:
-            best.append(verdict.score)
+            best.append(min(verdict.score, best[-1]) if best else verdict.score)
         else:
             best.append(best[-1])
     return best
@@ -50,13 +57,37 @@ def _draw_best(xs: list[float], record: Record, standings: Standings, axes: Axes
     axes.set_ylabel(f"{record.metric} (lower is better)")
 
 
+def _worst_shown(standings: Standings) -> float:
+    """A candidate that loses more sits on the top edge, so that the gains stay readable."""
+    best = best_so_far(standings)
+    return 2 * max(best[0] - best[-1], 4 * (standings.band or 0.0), 0.01 * best[0])
+
+
+def _draw_differences(record: Record, standings: Standings, axes: Axes) -> None:
+    band, ceiling = standings.band or 0.0, _worst_shown(standings)
+    top_edge = axes.get_xaxis_transform()
+    axes.axhspan(-band, band, color=_KEPT, alpha=0.15, linewidth=0)
+    axes.axhline(0, color="#475569", linewidth=0.8)
+    for verdict in standings.verdicts:
+        if (difference := standings.difference(verdict)) is None:
+            continue
+        colour = _MARKS[verdict.status][1]
+        if difference.mean > ceiling:
+            axes.plot(verdict.number, 0.97, "^", color=colour, transform=top_edge)
+            continue
+        fill = colour if len(verdict.scores) > 1 else "white"
+        point = verdict.number, difference.mean, difference.error
+        axes.errorbar(*point, fmt="o", color=colour, markerfacecolor=fill, capsize=3)
+    axes.set_xlabel("candidate (filled: a mean of seeds; hollow: one seed; bars: a standard error)")
+    axes.set(ylabel=f"{record.metric} (lower is better)", xlim=(0.5, len(standings.verdicts) - 0.5))
+    axes.margins(y=0.15)
+    axes.xaxis.set_major_locator(MaxNLocator(nbins=24, integer=True, min_n_ticks=1))
+
+
 def _draw_candidates(record: Record, standings: Standings, axes: Axes) -> None:
     verdicts = standings.verdicts
     _draw_best([*range(len(verdicts)), len(verdicts) - 0.5], record, standings, axes)
-    # A very bad candidate sits on the top edge, so that the band and the gains stay readable.
-    best = best_so_far(standings)
-    reach = max(best[0] - best[-1], 4 * (standings.band or 0.0), 0.01 * best[0])
-    ceiling = best[0] + 2 * reach
+    ceiling = best_so_far(standings)[0] + _worst_shown(standings)
     top_edge = axes.get_xaxis_transform()
     for status, (label, colour) in _MARKS.items():
         points = [

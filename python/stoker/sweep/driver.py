@@ -9,11 +9,12 @@ from pathlib import Path
 
 from stoker.errors import InputError, RunError
 from stoker.runs import figure
-from stoker.sweep.judge import Standings, Status, judge
+from stoker.sweep.combine import next_combination
+from stoker.sweep.judge import Standings, Status, Verdict, judge
 from stoker.sweep.record import Record, State, Trial, trial_folder
 from stoker.sweep.results import write_results
 from stoker.sweep.runner import Runner
-from stoker.sweep.spec import Candidate, Spec
+from stoker.sweep.spec import Candidate, Mode, Spec
 from stoker.terminal import note
 
 _SAVE_EVERY_SECONDS = 5  # the most spending that a kill can leave unrecorded
@@ -88,21 +89,19 @@ class Sweep:
         if standings.verdicts[0].status is Status.CRASH:
             self._runner.stop()
             return False
-        running = {trial.name for trial in self._runner.running}
-        wanted = [each for each in standings.wanted if record.trial_name(*each) not in running]
-        if not wanted and (proposal := self._propose()):
-            wanted = [(proposal, 0)]
-        # A trial that was cut short is part-paid for, and remotely it may still be running.
-        wanted.sort(key=lambda each: record.trial_name(*each) not in record.trials)
-        if not wanted:
-            return False
-        candidate, repeat = wanted[0]
+        proposal = None
+        while (wanted := self._most_urgent(standings)) is None:
+            if (proposal := self._propose(standings)) is None:
+                return False
+            record.candidates.append(proposal)
+            standings = judge(record)
+        candidate, repeat = wanted
         name = record.trial_name(candidate, repeat)
         if limit := self._limit_forbidding(record.trials.get(name)):
             self._limit_reached = limit
+            if proposal is not None:
+                record.candidates.pop()
             return False
-        if candidate not in record.candidates:
-            record.candidates.append(candidate)
         settings = record.trial_settings(candidate, repeat)
         refusal = self._runner.refusal(settings) if repeat == 0 else None
         trial = record.trials.setdefault(name, Trial(name))
@@ -113,12 +112,23 @@ class Sweep:
             self._runner.start(trial, settings, trial_folder(self._folder, trial))
         return True
 
-    def _propose(self) -> Candidate | None:
+    def _most_urgent(self, standings: Standings) -> tuple[Candidate, int] | None:
         record = self._record
-        tried = {record.commit(candidate) for candidate in record.candidates}
+        running = {trial.name for trial in self._runner.running}
+        wanted = (each for each in standings.wanted if record.trial_name(*each) not in running)
+        # A trial that was cut short is part-paid for, and remotely it may still be running.
+        return min(
+            wanted, key=lambda each: record.trial_name(*each) not in record.trials, default=None
+        )
+
+    def _propose(self, standings: Standings) -> Candidate | None:
+        record = self._record
+        tried = {record.proposal(candidate) for candidate in record.candidates}
         for candidate in self._spec.fixed_candidates():
-            if record.commit(candidate) not in tried:
+            if record.proposal(candidate) not in tried:
                 return candidate
+        if record.mode is Mode.COMPARE and (combination := next_combination(record, standings)):
+            return combination
         if not self._spec.search:
             return None
         latest = list(record.trials.values())[-_REJECTIONS_IN_A_ROW:]
@@ -160,8 +170,7 @@ class Sweep:
         for number, verdict in enumerate(standings.verdicts):
             if number not in self._announced and (final or verdict.status is not Status.PENDING):
                 self._announced.add(number)
-                description = verdict.candidate.description
-                note(f"{verdict.status}: #{number} {description} ({verdict.reason})")
+                _announce_verdict(verdict, standings)
         return standings
 
     def _announce_trial(self, trial: Trial) -> None:
@@ -209,6 +218,13 @@ class Sweep:
                 print(f"{name}: {value:.{1 if name.endswith('seconds') else 6}f}")
         for status in Status:
             print(f"{status}: {statuses.count(status)}")
+
+
+def _announce_verdict(verdict: Verdict, standings: Standings) -> None:
+    why = verdict.reason
+    if difference := standings.difference(verdict):
+        why = f"{difference.mean:+.4f} from the baseline; {why}"
+    note(f"{verdict.status}: #{verdict.number} {verdict.candidate.description} ({why})")
 
 
 @contextmanager

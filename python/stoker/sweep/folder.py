@@ -10,7 +10,7 @@ from stoker.errors import InputError
 from stoker.settings import PRICE_KEY
 from stoker.sweep.record import RECORD_FILE, Record, State, load_record
 from stoker.sweep.results import BEST_FILE, TABLE_FILE
-from stoker.sweep.spec import Candidate, Spec
+from stoker.sweep.spec import Candidate, Mode, Spec
 
 BASELINE = Candidate("baseline", {})
 
@@ -51,8 +51,14 @@ def open_record(spec: Spec, folder: Path, retry_crashes: bool = False) -> Record
         for name in (TABLE_FILE, BEST_FILE, "trials", "metrics.jsonl"):
             if (folder / name).exists():
                 raise InputError(f"{folder / name} is not from a sweep; move it or use a new --out")
-        return Record(spec.base, spec.data, spec.noise, [BASELINE])
+        return Record(spec.base, spec.data, spec.noise, [BASELINE], mode=spec.mode or Mode.COMPARE)
     record = load_record(folder)
+    if spec.mode not in (None, record.mode) and len(record.candidates) > 1:
+        raise InputError(
+            f'{folder} holds a sweep that did not begin with mode = "{spec.mode}"; leave mode out '
+            f"to go on as it began, or use a new --out with its {BEST_FILE} as base"
+        )
+    record.mode = spec.mode or record.mode
     if differences := _differences(record, spec):
         if any(trial.state is State.DONE for trial in record.trials.values()):
             raise InputError(
@@ -61,9 +67,9 @@ def open_record(spec: Spec, folder: Path, retry_crashes: bool = False) -> Record
             )
         record.candidates, retry_crashes = [BASELINE], True
     record.base, record.data, record.noise = spec.base, spec.data, spec.noise
-    reworded = {record.commit(candidate): candidate for candidate in reversed(spec.listed)}
+    reworded = {record.proposal(candidate): candidate for candidate in reversed(spec.listed)}
     record.candidates[1:] = [
-        reworded.get(record.commit(candidate), candidate) for candidate in record.candidates[1:]
+        reworded.get(record.proposal(candidate), candidate) for candidate in record.candidates[1:]
     ]
     # Nothing can be judged without the baseline, so it always gets another chance.
     for trial in record.trials.values() if retry_crashes else record.trials_of(BASELINE):

@@ -11,10 +11,10 @@ from stoker.errors import InputError
 from stoker.files import read_json_object, write_atomically
 from stoker.runs import figure
 from stoker.settings import PRICE_KEY, SEED_KEY, Settings, fingerprint, overridden
-from stoker.sweep.spec import Candidate, Noise
+from stoker.sweep.spec import Candidate, Mode, Noise, Source
 
 RECORD_FILE = "sweep.json"
-_FORMAT = 2
+_FORMAT = 3
 # Format 1's trials ran with these defaults, and new trials must be comparable with them.
 _FORMAT_1_DEFAULTS: Settings = {"train.precision": "auto", "train.fp8_head": False}
 
@@ -65,6 +65,12 @@ class Record:
     token: str = field(default_factory=lambda: secrets.token_hex(4))  # names remote jobs
     # For each preset whose defaults have changed since the sweep began, the earlier ones.
     kept_defaults: dict[str, Settings] = field(default_factory=dict)
+    mode: Mode = Mode.COMPARE
+
+    def proposal(self, candidate: Candidate) -> str:
+        """Equal for two candidates that ask the same question."""
+        # In a climb, setting a key back to the baseline's value is a question too.
+        return fingerprint(candidate.changes) if self.mode is Mode.CLIMB else self.commit(candidate)
 
     def commit(self, candidate: Candidate) -> str:
         return fingerprint(overridden(self.base, candidate.changes))
@@ -119,11 +125,17 @@ def load_record(folder: Path) -> Record:
     found = contents.pop("format", None)
     if found == 1:
         contents["kept_defaults"] = dict.fromkeys(("autoresearch", "tiny"), _FORMAT_1_DEFAULTS)
+    if found in (1, 2):
+        contents["mode"] = Mode.KNOCKOUT
     elif found != _FORMAT:
         raise InputError(f"{path} has format {found}, and this stoker reads formats 1 to {_FORMAT}")
     try:
         contents["noise"] = Noise(**contents["noise"])
-        contents["candidates"] = [Candidate(**fields) for fields in contents["candidates"]]
+        contents["mode"] = Mode(contents["mode"])
+        contents["candidates"] = [
+            Candidate(**fields | {"source": Source(fields.get("source", Source.LIST))})
+            for fields in contents["candidates"]
+        ]
         contents["trials"] = {
             name: Trial(**fields | {"state": State(fields["state"])})
             for name, fields in contents["trials"].items()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from stoker.files import write_atomically
 from stoker.runs import figure
-from stoker.settings import SEED_KEY, to_toml
+from stoker.settings import to_toml
 from stoker.sweep.judge import Standings, Status, Verdict
 from stoker.sweep.record import Record
 from stoker.terminal import one_line
@@ -24,8 +24,7 @@ def write_results(folder: Path, record: Record, standings: Standings) -> None:
     if standings.best is None:
         (folder / BEST_FILE).unlink(missing_ok=True)
     else:
-        changes = dict(standings.best.candidate.changes)
-        changes.pop(SEED_KEY, None)
+        changes = standings.best.lasting_changes
         write_atomically(folder / BEST_FILE, to_toml(record.settings_with(changes)))
 
 

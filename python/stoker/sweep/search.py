@@ -11,8 +11,9 @@ from optuna.distributions import (
 )
 
 from stoker.settings import Settings, Value, describe
+from stoker.sweep.judge import judge
 from stoker.sweep.record import Record, State
-from stoker.sweep.spec import Candidate, Range, SearchSpace
+from stoker.sweep.spec import Candidate, Range, SearchSpace, Source
 
 _GUIDED_DRAWS = 8
 _RANDOM_DRAWS = 500
@@ -29,14 +30,14 @@ def propose(space: SearchSpace, record: Record) -> Candidate | None:
     seed = len(record.candidates)
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
     study.add_trials(_history(space, distributions, record))
-    tried = {record.commit(candidate) for candidate in record.candidates}
+    tried = {record.proposal(candidate) for candidate in record.candidates}
     for draw in range(_GUIDED_DRAWS + _RANDOM_DRAWS):
         if draw == _GUIDED_DRAWS:  # TPE keeps returning to its best points in a small space
             study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed=seed))
         point = study.ask(distributions).params
         changes: Settings = {key: _value(space[key], point[key]) for key in space}
-        candidate = Candidate(describe(changes), changes)
-        if record.commit(candidate) not in tried:
+        candidate = Candidate(describe(changes), changes, Source.SEARCH)
+        if record.proposal(candidate) not in tried:
             return candidate
     return None
 
@@ -67,8 +68,8 @@ def _history(
 ) -> list[optuna.trial.FrozenTrial]:
     history = []
     metric = record.metric
-    for candidate in record.candidates:
-        first = record.trials_of(candidate)[0]
+    for candidate, verdict in zip(record.candidates, judge(record).verdicts, strict=True):
+        first = record.trials_of(verdict.candidate)[0]
         if first is None or first.state is State.UNFINISHED or set(candidate.changes) != set(space):
             continue
         # A failure counts as the worst score, which steers the search away from it.

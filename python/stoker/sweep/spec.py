@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -27,10 +28,24 @@ from stoker.settings import (
 _COMMON_KEYS = BUDGET_KEYS | {PRICE_KEY, "eval.tokens", "train.device", "train.untimed_steps"}
 
 
+class Mode(StrEnum):
+    COMPARE = "compare"  # candidates change the baseline, and the winners are then tried together
+    CLIMB = "climb"  # candidates change the best so far
+    KNOCKOUT = "knockout"  # formats 1 and 2: they change the baseline, and must beat the best
+
+
+class Source(StrEnum):
+    LIST = "list"
+    GRID = "grid"
+    SEARCH = "search"
+    COMBINATION = "combination"
+
+
 @dataclass(frozen=True)
 class Candidate:
     description: str
     changes: Settings
+    source: Source = Source.LIST
 
 
 @dataclass(frozen=True)
@@ -69,6 +84,7 @@ class Spec:
     search: SearchSpace
     noise: Noise
     limits: Limits
+    mode: Mode | None = None  # a new sweep then compares, and a stored one goes on as it began
 
     def fixed_candidates(self) -> Iterator[Candidate]:
         """The list, then the grid with its last key changing fastest."""
@@ -76,14 +92,14 @@ class Spec:
         if self.grid:
             for values in itertools.product(*self.grid.values()):
                 changes = dict(zip(self.grid, values, strict=True))
-                yield Candidate(describe(changes), changes)
+                yield Candidate(describe(changes), changes, Source.GRID)
 
 
 def read_spec(path: Path) -> Spec:
     file = read_toml(path)
     _expect_keys(
         file,
-        {"base": str, "data": str, "candidate": list}
+        {"base": str, "data": str, "mode": str, "candidate": list}
         | dict.fromkeys(("config", "grid", "search", "noise", "limits"), dict),
         str(path),
     )
@@ -111,6 +127,7 @@ def read_spec(path: Path) -> Spec:
         },
         noise=_read_noise(file.get("noise", {}), f"{path}, [noise]"),
         limits=_read_limits(file.get("limits", {}), f"{path}, [limits]"),
+        mode=_read_mode(file.get("mode"), path),
     )
     _check_whole(spec, path)
     return spec
@@ -185,6 +202,12 @@ def _read_dimension(key: str, table: object, base: Settings, where: str) -> Rang
     if span.step is not None and span.step <= 0:
         raise InputError(f"{where}: {key} needs a step over 0")
     return span
+
+
+def _read_mode(text: str | None, path: Path) -> Mode | None:
+    if text not in (None, Mode.COMPARE, Mode.CLIMB):
+        raise InputError(f'{path}: mode is {text!r}; it should be "compare" or "climb"')
+    return None if text is None else Mode(text)
 
 
 def _read_noise(table: Mapping[str, Any], where: str) -> Noise:
