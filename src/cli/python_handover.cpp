@@ -1,13 +1,5 @@
 #include "cli/python_handover.h"
 
-#include <unistd.h>
-
-#include <cerrno>
-#include <cstring>
-
-#include "core/error.h"
-#include "core/python.h"
-
 namespace stoker::cli {
 namespace {
 
@@ -35,16 +27,6 @@ bool is_python_command(std::string_view name) {
     if (name == command.name) return true;
   }
   return false;
-}
-
-void hand_over_to_python(const std::vector<std::string>& arguments) {
-  std::vector<std::string> command = python_command(arguments);
-  std::vector<char*> argv;
-  for (std::string& word : command) argv.push_back(word.data());
-  argv.push_back(nullptr);
-  execvp(argv[0], argv.data());
-  fail_input("`stoker {}` needs Python, and {} did not start ({}); install Python, then {}",
-             arguments.front(), argv[0], std::strerror(errno), kHowToInstallPython);
 }
 
 }  // namespace stoker::cli

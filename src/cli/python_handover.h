@@ -1,10 +1,9 @@
 #pragma once
 
-#include <string>
 #include <string_view>
-#include <vector>
 
 #include "cli/command.h"
+#include "core/python.h"
 
 namespace stoker::cli {
 
@@ -12,9 +11,5 @@ namespace stoker::cli {
 void add_python_commands(Command root);
 
 bool is_python_command(std::string_view name);
-
-// Replaces this process with the Python package's `stoker ARGUMENTS...`. The interpreter is
-// $STOKER_PYTHON, or else python3. Without it or the package, says how to install them (status 2).
-[[noreturn]] void hand_over_to_python(const std::vector<std::string>& arguments);
 
 }  // namespace stoker::cli

@@ -1,7 +1,9 @@
 #include "core/python.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <spawn.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -18,6 +20,10 @@ namespace stoker {
 namespace {
 
 constexpr size_t kPipeBytes = 1 << 16;
+
+constexpr const char* kHowToInstall =
+    "run `pip install '.[all]'` in stoker's source folder, or set STOKER_PYTHON to an interpreter "
+    "that has the package";
 
 // Unlike `python -m stoker`, this imports nothing from the working folder, finds the package of
 // the checkout or wheel that holds the binary, and explains a missing package.
@@ -49,6 +55,24 @@ PythonSetup setup_from_environment() {
           realpath("/proc/self/exe", path) != nullptr ? path : ""};
 }
 
+// The command line of the package's `stoker ARGUMENTS...`. It points into `arguments`.
+std::vector<char*> command_line(const std::vector<std::string>& arguments) {
+  std::vector<char*> words;
+  const auto add = [&](const char* word) { words.push_back(const_cast<char*>(word)); };
+  for (const char* word : {python_setup().interpreter.c_str(), "-c", kBootstrap, kHowToInstall,
+                           python_setup().binary.c_str()}) {
+    add(word);
+  }
+  for (const std::string& word : arguments) add(word.c_str());
+  add(nullptr);
+  return words;
+}
+
+[[noreturn]] void fail_to_start(const std::string& purpose, int error) {
+  fail_input("{} needs Python, and {} did not start ({}); install Python, then {}", purpose,
+             python_setup().interpreter, std::strerror(error), kHowToInstall);
+}
+
 int wait_for(pid_t process) {
   int status = 0;
   while (waitpid(process, &status, 0) < 0 && errno == EINTR) {
@@ -63,34 +87,37 @@ PythonSetup& python_setup() {
   return setup;
 }
 
-std::vector<std::string> python_command(const std::vector<std::string>& arguments) {
-  std::vector<std::string> command = {python_setup().interpreter, "-c", kBootstrap,
-                                      kHowToInstallPython, python_setup().binary};
-  command.insert(command.end(), arguments.begin(), arguments.end());
-  return command;
+void hand_over_to_python(const std::vector<std::string>& arguments) {
+  const std::string purpose = fmt::format("`stoker {}`", arguments.front());
+  const std::vector<char*> argv = command_line(arguments);
+  execvp(argv[0], argv.data());
+  fail_to_start(purpose, errno);
 }
 
-PythonHelper::PythonHelper(const std::vector<std::string>& task, std::string purpose)
-    : purpose_(std::move(purpose)), buffer_(kPipeBytes, '\0') {
-  std::vector<std::string> command = python_command({"helper"});
-  command.insert(command.end(), task.begin(), task.end());
-  std::vector<char*> argv;
-  for (std::string& word : command) argv.push_back(word.data());
-  argv.push_back(nullptr);
+PythonHelper::PythonHelper(const std::vector<std::string>& task, std::string purpose, Feed feed)
+    : purpose_(std::move(purpose)), buffer_(kPipeBytes, '\0'), feed_(std::move(feed)) {
+  std::vector<std::string> arguments = {"helper"};
+  arguments.insert(arguments.end(), task.begin(), task.end());
+  const std::vector<char*> argv = command_line(arguments);
 
+  // Unlike a pipe, a socket can be written to without the risk of SIGPIPE.
+  int sockets[2];
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets) != 0) {
+    fail_run("{}: {}", purpose_, std::strerror(errno));
+  }
+  input_ = Descriptor(sockets[0]);
+  const Descriptor reading_end(sockets[1]);
   int ends[2];
   if (pipe2(ends, O_CLOEXEC) != 0) fail_run("{}: {}", purpose_, std::strerror(errno));
   output_ = Descriptor(ends[0]);
   const Descriptor writing_end(ends[1]);
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
+  if (feed_) posix_spawn_file_actions_adddup2(&actions, sockets[1], STDIN_FILENO);
   posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
   const int error = posix_spawnp(&process_, argv[0], &actions, nullptr, argv.data(), environ);
   posix_spawn_file_actions_destroy(&actions);
-  if (error != 0) {
-    fail_input("{} needs Python, and {} did not start ({}); install Python, then {}", purpose_,
-               argv[0], std::strerror(error), kHowToInstallPython);
-  }
+  if (error != 0) fail_to_start(purpose_, error);
 }
 
 PythonHelper::~PythonHelper() {
@@ -99,7 +126,25 @@ PythonHelper::~PythonHelper() {
   wait_for(process_);
 }
 
+void PythonHelper::feed_until_it_prints() {
+  while (input_.number() >= 0) {
+    if (unsent_.empty() && feed_) unsent_ = feed_();
+    if (unsent_.empty()) break;
+    pollfd ends[] = {{output_.number(), POLLIN}, {input_.number(), POLLOUT}};
+    if (poll(ends, 2, -1) > 0 && ends[0].revents != 0) return;
+    const ssize_t sent =
+        send(input_.number(), unsent_.data(), unsent_.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+    if (sent >= 0) unsent_.remove_prefix(sent);
+    if (sent < 0 && errno != EAGAIN && errno != EINTR) {
+      if (errno == EPIPE || errno == ECONNRESET) break;  // the task has failed, and will say why
+      fail_run("{}: {}", purpose_, std::strerror(errno));
+    }
+  }
+  input_ = Descriptor();
+}
+
 std::string_view PythonHelper::read() {
+  feed_until_it_prints();
   ssize_t size = 0;
   do {
     size = ::read(output_.number(), buffer_.data(), buffer_.size());

@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,10 +11,6 @@
 
 // Work that needs Python's libraries is done by the Python package, in a process of its own.
 namespace stoker {
-
-inline constexpr const char* kHowToInstallPython =
-    "run `pip install '.[all]'` in stoker's source folder, or set STOKER_PYTHON to an interpreter "
-    "that has the package";
 
 // The package is looked for near `binary` first, and then wherever the interpreter looks.
 struct PythonSetup {
@@ -24,14 +21,18 @@ struct PythonSetup {
 // A program that embeds the engine may change it before any other call.
 PythonSetup& python_setup();
 
-// The command line of the package's `stoker ARGUMENTS...`.
-std::vector<std::string> python_command(const std::vector<std::string>& arguments);
+// Replaces this process with the package's `stoker ARGUMENTS...`. Without the interpreter or the
+// package, says how to install them (status 2).
+[[noreturn]] void hand_over_to_python(const std::vector<std::string>& arguments);
 
 // One task of python/stoker/helper.py, and what it prints. Destruction ends it.
 class PythonHelper {
  public:
+  // Gives the task's standard input a block at a time, and then an empty one.
+  using Feed = std::function<std::string_view()>;
+
   // `purpose` is the subject of error messages, such as "reading a.parquet".
-  PythonHelper(const std::vector<std::string>& task, std::string purpose);
+  PythonHelper(const std::vector<std::string>& task, std::string purpose, Feed feed = {});
   PythonHelper(const PythonHelper&) = delete;
   PythonHelper& operator=(const PythonHelper&) = delete;
   ~PythonHelper();
@@ -42,11 +43,15 @@ class PythonHelper {
   std::vector<std::string> lines();
 
  private:
+  void feed_until_it_prints();
   std::string_view read();
   void finish(const std::string& message);
 
   std::string purpose_;
   std::string buffer_;
+  Feed feed_;
+  std::string_view unsent_;
+  Descriptor input_;
   Descriptor output_;
   pid_t process_ = 0;
 };
