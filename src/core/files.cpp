@@ -2,7 +2,6 @@
 
 #include <dirent.h>
 #include <fcntl.h>
-#include <glob.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -83,18 +82,6 @@ std::vector<std::string> list_folder(const std::string& folder) {
   }
   std::sort(names.begin(), names.end());
   return names;
-}
-
-std::vector<std::string> expand_pattern(const std::string& pattern) {
-  if (path_exists(pattern)) return {pattern};
-  glob_t found{};
-  std::vector<std::string> paths;
-  if (glob(pattern.c_str(), GLOB_NOSORT, nullptr, &found) == 0) {
-    paths.assign(found.gl_pathv, found.gl_pathv + found.gl_pathc);
-  }
-  globfree(&found);
-  std::sort(paths.begin(), paths.end());
-  return paths;
 }
 
 void make_folder(const std::string& path) {
