@@ -6,16 +6,24 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Any
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
+from fsspec.utils import glob_translate
+from huggingface_hub import (
+    HfApi,
+    HfFileSystem,
+    constants,
+    errors,
+    hf_hub_download,
+    snapshot_download,
+)
 
 from stoker.errors import InputError, RunError, StokerError
 
 _WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
 _DATA_FILE = re.compile(r"\.(parquet|(jsonl|ndjson|txt)(\.gz|\.zst)?|json\.(gz|zst))$")
-_DATA_ADDRESS = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.*))?")
+_TABLE_FILE = re.compile(r"\.(arrow|feather|(csv|tsv)(\.gz|\.zst)?)$")
 _ATTEMPTS = 2
 
 
@@ -27,15 +35,31 @@ class _Selection:
 
     @staticmethod
     def parse(address: str) -> "_Selection":
-        if not (match := _DATA_ADDRESS.fullmatch(address)):
+        if not re.match("hf://datasets/[^/@]+/[^/@]+", address):
             raise InputError(f"write {address} as hf://datasets/OWNER/NAME[@REVISION][/PATTERN]")
-        return _Selection(match[1], match[2], (match[3] or "").rstrip("/"))
+        try:
+            # Its class differs between versions of the client.
+            place: Any = HfFileSystem().resolve_path(address.rstrip("/"))
+            return _Selection(place.repo_id, place.revision, place.path_in_repo)
+        except FileNotFoundError as error:
+            raise error.__cause__ or error from None
+        except ValueError as error:
+            raise InputError(f"the hub takes no such name as {address}: {error}") from error
 
-    def has(self, name: str) -> bool:
-        if self.pattern and fnmatchcase(name, self.pattern):
-            return True
-        within = not self.pattern or name.startswith(self.pattern + "/")
-        return within and _DATA_FILE.search(name) is not None
+    def among(self, names: Sequence[str]) -> set[str]:
+        """The files that the pattern matches, and the data files in the folders that it matches."""
+        try:
+            matches = re.compile(glob_translate(self.pattern)).match
+        except ValueError as error:
+            raise InputError(f"{self.pattern}: {error}; write it as in **/*.parquet") from error
+        within = [
+            name
+            for name in names
+            if not self.pattern or any(matches(str(up)) for up in PurePosixPath(name).parents[:-1])
+        ]
+        # Beside other data, a table is more often a list of the files than text.
+        data = set(filter(_DATA_FILE.search, within)) or set(filter(_TABLE_FILE.search, within))
+        return data | {name for name in names if name == self.pattern or matches(name)}
 
 
 def download_model(hub_id: str, *, weights: bool = True) -> Path:
@@ -53,14 +77,17 @@ def download_model(hub_id: str, *, weights: bool = True) -> Path:
 
 def download_data(address: str, most_files: int = 0, excluded: Sequence[str] = ()) -> list[Path]:
     """The data files that `address` names, in bytewise order: all, or the first `most_files`."""
-    selection = _Selection.parse(address)
-    others = [s for s in map(_Selection.parse, excluded) if s.repository == selection.repository]
     with _explained(f"cannot download {address}: the hub"):
-        commit, names = _list_files(selection)
-        names = sorted(n for n in names if selection.has(n) and not any(s.has(n) for s in others))
+        selection = _Selection.parse(address)
+        commit, listed = _list_files(selection)
+        others = [
+            s for s in map(_Selection.parse, excluded) if s.repository == selection.repository
+        ]
+        names = sorted(selection.among(listed).difference(*(s.among(listed) for s in others)))
         if len(names) < max(most_files, 1):
             raise InputError(
-                f"{address} has {len(names)} data files to use; check the pattern and --shards"
+                f"{address} has {len(names)} data files to use; check --shards and the pattern, in "
+                "which * stays within one folder and **/ stands for any number of them"
             )
         names = names[: most_files or None]
         paths = []

@@ -17,6 +17,7 @@ class LocalHub(ThreadingHTTPServer):
         self.files = {}
         self.faults = {}  # by file: what its next downloads suffer, "cut", "flip" or "deny"
         self.downloads = []  # (file, first byte)
+        self.paths = []  # of every request
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -28,6 +29,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path, files = unquote(urlsplit(self.path).path), self.server.files
+        self.server.paths.append(path)
         if "/acme/things" not in path:
             self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
         elif match := re.search("/resolve/[^/]+/(.*)", path):

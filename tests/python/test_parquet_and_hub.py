@@ -87,6 +87,17 @@ def test_a_broken_connection_resumes_and_lasting_damage_fails(hub, stoker, tmp_p
     assert [first > 0 for name, first in hub.downloads if name == "a/1.jsonl"] == [False, True]
 
 
+@pytest.mark.parametrize(
+    ("ending", "found"),
+    [("/*.jsonl", "a"), ("/**/*.jsonl", "a x/b x/y/c"), ("@refs/convert/parquet/x/*", "x/b x/y/c")],
+)
+def test_patterns_and_revisions_are_the_hub_librarys(hub, stoker, tmp_path, ending, found):
+    hub.files = {f"{n}.jsonl": json.dumps({"text": n}).encode() for n in ("a", "x/b", "x/y/c")}
+    stoker("prepare", DATA + ending, "--tokenizer", "bytes", "--out", "out")
+    assert documents_in(tmp_path / "out") == found.split()
+    assert any(path.endswith("/refs/convert/parquet") for path in hub.paths) == ("@" in ending)
+
+
 def test_a_hub_id_names_a_model_or_a_tokenizer(hub, stoker, prose_shards, tmp_path):
     settings = ("model.layers=1", "model.width=16", "model.context=8", "train.batch_tokens=8")
     settings += ("train.steps=1", "eval.tokens=8", "train.device=cpu")
