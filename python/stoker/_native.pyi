@@ -32,6 +32,18 @@ def use_python(interpreter: str, binary: str) -> None: ...
 def check_settings(settings: Sequence[str]) -> None: ...
 def resolve(settings: Sequence[str], data: str, init: str) -> str: ...
 def load_model(path: str) -> StoredModel: ...
+def prepare(
+    inputs: Sequence[bytes],
+    val: Sequence[bytes],
+    out: bytes,
+    tokenizer: bytes | None,
+    vocab: str | None,
+    column: str | None,
+    separator: str | None,
+    format: str,
+    shards: str | None,
+    recipe: str,
+) -> dict[str, int]: ...
 def train(
     settings: Sequence[str],
     data: str,

@@ -3,7 +3,9 @@
 A task prints its result. One that fails prints a zero byte and then its message.
 """
 
+import io
 import json
+import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -27,10 +29,14 @@ def main(arguments: list[str]) -> int:
 
 def _run(task: str, source: str, *details: str) -> Iterator[str]:
     try:
-        if task == "parquet":
-            from stoker.parquet import read_texts
+        if task in ("parquet", "arrow", "table"):
+            yield from (json.dumps({"text": text}) for text in _texts(task, source, *details))
+            return
+        if task == "numpy":
+            from stoker.arrays import find_ids
 
-            yield from (json.dumps({"text": text}) for text in read_texts(source, *details))
+            for path in sys.stdin.buffer.read().split(b"\0")[:-1]:
+                yield " ".join(map(str, find_ids(os.fsdecode(path))))
             return
         from stoker import hub
 
@@ -42,4 +48,16 @@ def _run(task: str, source: str, *details: str) -> Iterator[str]:
         else:
             raise InputError(f"this package has no task '{task}'; install it again")
     except ModuleNotFoundError as error:
-        raise missing_library(source, error, "parquet" if task == "parquet" else "hub") from error
+        extra = "parquet" if task in ("parquet", "arrow") else "hub"
+        raise missing_library(source, error, extra) from error
+
+
+def _texts(task: str, source: str, *details: str) -> Iterator[str | None]:
+    if task == "table":
+        from stoker.tables import read_cells
+
+        lines = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8", newline="")
+        return read_cells(lines, source, *details)
+    from stoker import parquet
+
+    return (parquet.read_texts if task == "parquet" else parquet.read_arrow_texts)(source, *details)

@@ -1,8 +1,10 @@
-"""Documents from Parquet files."""
+"""Documents from Parquet files, and from the Arrow and Feather files that pyarrow also reads."""
 
 from collections.abc import Iterator
 
 import pyarrow
+import pyarrow.feather
+import pyarrow.ipc
 import pyarrow.parquet
 
 from stoker.errors import InputError
@@ -19,12 +21,40 @@ def read_texts(path: str, column: str) -> Iterator[str | None]:
         )
         _require_text(file.schema_arrow, column, path)
         for batch in file.iter_batches(_BATCH_ROWS, columns=[column], use_threads=False):
-            for text in (
-                batch.column(0).cast(pyarrow.large_string()).cast("large_binary").to_pylist()
-            ):
-                yield None if text is None else text.decode(errors="replace")
+            yield from _texts_of(batch.column(0))
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} cannot be read as Parquet: {error}; copy it again") from error
+
+
+def read_arrow_texts(path: str, column: str) -> Iterator[str | None]:
+    """The same for Arrow's stream and file formats and Feather, in the memory of one batch."""
+    try:
+        for batch in _arrow_batches(path):
+            _require_text(batch.schema, column, path)
+            texts = batch.column(column)
+            texts.validate()
+            for first in range(0, len(texts), _BATCH_ROWS):
+                yield from _texts_of(texts.slice(first, _BATCH_ROWS))
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{path} cannot be read as Arrow: {error}; copy it again") from error
+
+
+def _arrow_batches(path: str) -> Iterator[pyarrow.RecordBatch]:
+    with pyarrow.OSFile(path) as file:
+        start = file.read(6)
+        file.seek(0)
+        if start == b"ARROW1":
+            reader = pyarrow.ipc.open_file(file)
+            yield from map(reader.get_batch, range(reader.num_record_batches))
+        elif start.startswith(b"FEA1"):
+            yield from pyarrow.feather.read_table(file).to_batches()
+        else:
+            yield from pyarrow.ipc.open_stream(file)
+
+
+def _texts_of(texts: pyarrow.Array) -> Iterator[str | None]:
+    for text in texts.cast(pyarrow.large_string()).cast("large_binary").to_pylist():
+        yield None if text is None else text.decode(errors="replace")
 
 
 def _require_text(schema: pyarrow.Schema, column: str, path: str) -> None:
@@ -32,6 +62,8 @@ def _require_text(schema: pyarrow.Schema, column: str, path: str) -> None:
     if column not in texts:
         choices = f"choose one of {', '.join(texts)} with --column" if texts else "it has none"
         raise InputError(f'{path} has no column of text named "{column}"; {choices}')
+    if schema.names.count(column) > 1:
+        raise InputError(f'{path} has more than one column named "{column}"; keep one')
 
 
 def _holds_text(kind: pyarrow.DataType) -> bool:

@@ -1,8 +1,13 @@
 #include "core/text.h"
 
+#include <iconv.h>
+
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <cstring>
+
+#include "core/error.h"
 
 namespace stoker {
 namespace {
@@ -99,7 +104,7 @@ void TextDecoder::decode(std::string_view bytes, bool last, std::string& text) {
   pending_ += bytes;
   if (unit_bytes_ == 0) {
     if (pending_.size() < kSniffedBytes && !last) return;
-    detect_encoding();
+    choose_encoding();
   }
   const size_t from = text.size();
   size_t used = 0;
@@ -113,57 +118,56 @@ void TextDecoder::decode(std::string_view bytes, bool last, std::string& text) {
   unify_line_ends(text, from);
 }
 
-void TextDecoder::detect_encoding() {
-  struct Mark {
-    std::string_view bytes;
-    size_t unit_bytes;
-    bool big_endian;
+void TextDecoder::choose_encoding() {
+  const auto drop_mark = [&](std::string_view mark) {
+    const bool found = pending_.starts_with(mark);
+    if (found) pending_.erase(0, mark.size());
+    return found;
   };
-  constexpr std::array<Mark, 5> kMarks{{{"\xEF\xBB\xBF", 1, false},
-                                        {"\xFF\xFE\0\0"sv, 4, false},
-                                        {"\0\0\xFE\xFF"sv, 4, true},
-                                        {"\xFF\xFE", 2, false},
-                                        {"\xFE\xFF", 2, true}}};
-  for (const Mark& mark : kMarks) {
-    if (!pending_.starts_with(mark.bytes)) continue;
-    unit_bytes_ = mark.unit_bytes;
-    big_endian_ = mark.big_endian;
-    pending_.erase(0, mark.bytes.size());
-    return;
-  }
+  unit_bytes_ = 1;
+  if (drop_mark("\xFF\xFE\0\0"sv)) return use_wide("UTF-32LE", 4);
+  if (drop_mark("\0\0\xFE\xFF"sv)) return use_wide("UTF-32BE", 4);
+  if (drop_mark("\xFF\xFE")) return use_wide("UTF-16LE", 2);
+  if (drop_mark("\xFE\xFF")) return use_wide("UTF-16BE", 2);
+  if (drop_mark("\xEF\xBB\xBF") || !known_to_be_text_) return;
   // Without a mark, UTF-16 shows in its ASCII characters, whose zero bytes all fall on one side.
   const size_t size = std::min(pending_.size(), kSniffedBytes);
   std::array<size_t, 2> zeros{};
   for (size_t i = 0; i < size; ++i) zeros[i % 2] += pending_[i] == '\0' ? 1 : 0;
   const auto [fewer, more] = std::minmax(zeros[0], zeros[1]);
-  unit_bytes_ = more >= 2 && more * 16 >= size && fewer * 8 <= more ? 2 : 1;
-  big_endian_ = zeros[0] > zeros[1];
+  if (more >= 2 && more * 16 >= size && fewer * 8 <= more) {
+    use_wide(zeros[0] > zeros[1] ? "UTF-16BE" : "UTF-16LE", 2);
+  }
+}
+
+void TextDecoder::use_wide(const char* encoding, size_t unit_bytes) {
+  iconv_t converter = iconv_open("UTF-8", encoding);
+  if (reinterpret_cast<intptr_t>(converter) == -1) {
+    fail_run("this system's C library cannot read {}; convert the file to UTF-8", encoding);
+  }
+  converter_.reset(converter, iconv_close);
+  unit_bytes_ = unit_bytes;
 }
 
 size_t TextDecoder::decode_wide(std::string_view bytes, bool last, std::string& text) {
-  const auto unit = [&](size_t at) {
-    char32_t value = 0;
-    for (size_t i = 0; i < unit_bytes_; ++i) {
-      value =
-          value << 8 | static_cast<uint8_t>(bytes[at + (big_endian_ ? i : unit_bytes_ - 1 - i)]);
-    }
-    return value;
-  };
-  size_t at = 0;
-  while (last ? at < bytes.size() : at + 4 <= bytes.size()) {
-    const bool whole = at + unit_bytes_ <= bytes.size();
-    char32_t character = whole ? unit(at) : 0;
-    at += unit_bytes_;
-    if (unit_bytes_ == 2 && is_high_surrogate(character) && at + 2 <= bytes.size() &&
-        is_low_surrogate(unit(at))) {
-      character = join_surrogates(character, unit(at));
-      at += 2;
-    }
-    const bool valid = whole && character <= 0x10FFFF && (character < 0xD800 || character > 0xDFFF);
-    append_utf8(valid ? character : kReplacementCharacter, text);
-    replaced_ += valid ? 0 : 1;
+  std::string buffer(std::min<size_t>(2 * bytes.size(), 1 << 17), '\0');
+  char* in = const_cast<char*>(bytes.data());
+  size_t left = bytes.size();
+  while (left > 0) {
+    char* out = buffer.data();
+    size_t room = buffer.size();
+    const bool stopped =
+        iconv(converter_.get(), &in, &left, &out, &room) == static_cast<size_t>(-1);
+    const int reason = errno;
+    text.append(buffer.data(), out);
+    if (!stopped || reason == E2BIG) continue;
+    if (reason == EINVAL && !last) break;  // the rest of the character is still to come
+    append_utf8(kReplacementCharacter, text);
+    ++replaced_;
+    in += std::min(left, unit_bytes_);
+    left -= std::min(left, unit_bytes_);
   }
-  return at;
+  return bytes.size() - left;
 }
 
 void TextDecoder::unify_line_ends(std::string& text, size_t from) {

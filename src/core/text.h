@@ -1,19 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 
 namespace stoker {
 
 inline constexpr char32_t kReplacementCharacter = 0xFFFD;
-
-constexpr bool is_high_surrogate(char32_t unit) { return unit >= 0xD800 && unit < 0xDC00; }
-constexpr bool is_low_surrogate(char32_t unit) { return unit >= 0xDC00 && unit < 0xE000; }
-
-constexpr char32_t join_surrogates(char32_t high, char32_t low) {
-  return 0x10000 + ((high & 0x3FF) << 10 | (low & 0x3FF));
-}
 
 constexpr bool is_utf8_continuation(char byte) { return (byte & 0xC0) == 0x80; }
 
@@ -29,9 +23,13 @@ size_t complete_utf8_prefix(std::string_view bytes);
 std::string lower_case(std::string_view text);
 
 // Turns a stream of bytes into valid UTF-8 with LF line ends and no byte order mark. It reads
-// UTF-8, UTF-16 and UTF-32, and gives the same text wherever the stream is cut into pieces.
+// UTF-8, and UTF-16 or UTF-32 after a mark, and gives the same text wherever the stream is cut.
 class TextDecoder {
  public:
+  // UTF-16 without a mark cannot be told from 16-bit numbers, so it is read only where something
+  // else, such as the file's name, says that the bytes are text.
+  explicit TextDecoder(bool known_to_be_text = true) : known_to_be_text_(known_to_be_text) {}
+
   // Appends to `text`. `last` marks the end of the stream.
   void decode(std::string_view bytes, bool last, std::string& text);
 
@@ -39,13 +37,15 @@ class TextDecoder {
   int64_t replaced() const { return replaced_; }
 
  private:
-  void detect_encoding();
+  void choose_encoding();
+  void use_wide(const char* encoding, size_t unit_bytes);
   size_t decode_wide(std::string_view bytes, bool last, std::string& text);
   void unify_line_ends(std::string& text, size_t from);
 
+  bool known_to_be_text_;
   std::string pending_;
-  size_t unit_bytes_ = 0;  // 0 until the encoding is known
-  bool big_endian_ = false;
+  size_t unit_bytes_ = 0;            // 0 until the encoding is known
+  std::shared_ptr<void> converter_;  // iconv's, for UTF-16 and UTF-32
   bool after_return_ = false;
   int64_t replaced_ = 0;
 };

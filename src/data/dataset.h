@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "data/shard_names.h"
 #include "data/shards.h"
 #include "data/tokenizer.h"
 
@@ -42,11 +43,6 @@ struct Dataset {
   // Call this with the model's vocabulary before reading; see TokenStream::limit_ids.
   void limit_ids(int64_t vocab);
 };
-
-enum class ShardRole : uint8_t { none, train, val };
-
-// `*train*.bin` or `*val*.bin`; of a name with both words, the later decides.
-ShardRole shard_role(const std::string& name);
 
 // Whether it holds shards or `prepare`'s record of them.
 bool is_data_folder(const std::string& path);

@@ -1,5 +1,7 @@
 #include "data/manifest.h"
 
+#include <charconv>
+
 #include "core/arithmetic.h"
 #include "core/files.h"
 #include "core/json.h"
@@ -8,6 +10,19 @@ namespace stoker {
 namespace {
 
 constexpr int kVersion = 1;
+constexpr size_t kChecksumDigits = 8;
+
+BlockChecksums parse_checksums(std::string_view digits, const std::string& name) {
+  BlockChecksums sums;
+  for (; !digits.empty(); digits.remove_prefix(kChecksumDigits)) {
+    const char* end = digits.data() + std::min(digits.size(), kChecksumDigits);
+    if (std::from_chars(digits.data(), end, sums.emplace_back(), 16).ptr - digits.data() !=
+        kChecksumDigits) {
+      fail_input("{} is damaged: {:.8} is no checksum; prepare the data again", name, digits);
+    }
+  }
+  return sums;
+}
 
 }  // namespace
 
@@ -32,6 +47,10 @@ Manifest parse_manifest(std::string_view text, const std::string& name) {
     for (const auto& [shard, tokens] : root.at("shard_tokens").get_ref<const Json::object_t&>()) {
       manifest.shard_tokens[shard] = count(tokens);
     }
+    const auto checksums = root.value("shard_checksums", std::map<std::string, std::string>());
+    for (const auto& [shard, digits] : checksums) {
+      manifest.shard_checksums[shard] = parse_checksums(digits, name);
+    }
     return manifest;
   } catch (const Json::exception& error) {
     fail_input("{} is damaged: {}; prepare the data again", name, reason_of(error));
@@ -41,7 +60,7 @@ Manifest parse_manifest(std::string_view text, const std::string& name) {
 std::optional<Manifest> read_manifest(const std::string& folder) {
   const std::string path = join_path(folder, kManifestName);
   if (!path_exists(path)) return std::nullopt;
-  return parse_manifest(read_text_file(path, 16 * kMiB), path);
+  return parse_manifest(read_text_file(path, 256 * kMiB), path);
 }
 
 void write_manifest(const std::string& folder, const Manifest& manifest) {
@@ -53,6 +72,11 @@ void write_manifest(const std::string& folder, const Manifest& manifest) {
   root["lossy_bytes"] = manifest.lossy_bytes;
   root["data_hash"] = manifest.data_hash;
   root["source_stamp"] = manifest.source_stamp;
+  for (const auto& [shard, sums] : manifest.shard_checksums) {
+    std::string digits;
+    for (const uint32_t sum : sums) digits += fmt::format("{:0{}x}", sum, kChecksumDigits);
+    root["shard_checksums"][shard] = digits;
+  }
   write_file(join_path(folder, kManifestName), root.dump(2) + "\n");
 }
 

@@ -6,6 +6,8 @@
 #include <string>
 #include <string_view>
 
+#include "data/shard_file.h"
+
 namespace stoker {
 
 inline constexpr const char* kManifestName = "prepared.json";
@@ -18,7 +20,8 @@ struct Manifest {
   int64_t packed_context = 0;
   bool lossy_bytes = false;
   std::string data_hash;
-  std::string source_stamp;  // of a cached folder's text
+  std::string source_stamp;                               // of a cached folder's text
+  std::map<std::string, BlockChecksums> shard_checksums;  // early folders have none
 };
 
 Manifest parse_manifest(std::string_view text, const std::string& name);

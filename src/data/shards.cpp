@@ -1,40 +1,27 @@
 #include "data/shards.h"
 
 #include <algorithm>
-#include <array>
-#include <bit>
 #include <cstring>
 #include <utility>
 
 #include "core/arithmetic.h"
 #include "core/checksum.h"
 #include "core/error.h"
+#include "core/log.h"
 
 namespace stoker {
 namespace {
 
-static_assert(std::endian::native == std::endian::little);
-
-struct Header {
-  uint32_t magic;
-  uint32_t version;
-  uint32_t tokens;
-};
-
-constexpr Header kNarrow{20240520, 1, 0};
-constexpr Header kWide{20240801, 7, 0};
-
-// Returns the largest id.
+// Returns how many of the ids come before the first that is `vocab` or more.
 template <typename Id>
-uint32_t widen(const char* ids, std::span<int32_t> tokens) {
-  Id largest = 0;
+size_t widen(const char* ids, std::span<int32_t> tokens, uint64_t vocab) {
   for (size_t i = 0; i < tokens.size(); ++i) {
     Id id = 0;
     std::memcpy(&id, ids + i * sizeof(Id), sizeof(Id));
-    largest = std::max(largest, id);
+    if (id >= vocab) return i;
     tokens[i] = static_cast<int32_t>(id);
   }
-  return largest;
+  return tokens.size();
 }
 
 template <typename Id>
@@ -48,122 +35,138 @@ void narrow(std::span<const int32_t> tokens, std::string& bytes) {
   }
 }
 
+[[noreturn]] void fail_on_id(const ShardFile& file, int64_t position, const char* stored,
+                             int64_t vocab, const char* fix) {
+  int64_t id = 0;
+  std::memcpy(&id, stored, file.layout().token_bytes);
+  if (file.layout().token_bytes == 4) id = static_cast<int32_t>(id);
+  if (id < 0) {
+    fail_input("{}: the token at position {} has id {}; take padding and masks out of the ids",
+               file.path(), position, id);
+  }
+  fail_input("{}: the token at position {} has id {}, past the vocabulary of {}; {}", file.path(),
+             position, id, vocab, fix);
+}
+
+void warn_if_it_ends_in_zeros(const ShardFile& file) {
+  std::string end(1024, '\0');
+  if (file.layout().bytes() < std::ssize(end)) return;
+  file.read(file.layout().bytes() - std::ssize(end), end);
+  if (end.find_first_not_of('\0') != std::string::npos) return;
+  note("warning: {} ends in a long run of id 0, as a broken copy does; compare it with its source",
+       file.path());
+}
+
 // These bound the hash's reading, however much data there is.
 constexpr int64_t kMostBytesHashed = 256 * kMiB;
 constexpr int64_t kSamples = 4096;
 constexpr int64_t kSampleBytes = 4096;
 
 struct Piece {
-  const MappedFile* file;
-  std::string_view bytes;
+  const ShardFile* file;
+  int64_t offset;
+  int64_t size;
 };
 
-void add_whole(const MappedFile& file, std::vector<Piece>& pieces) {
-  for (int64_t at = kShardHeaderBytes; at < file.size(); at += 4 * kMiB) {
-    pieces.push_back({&file, file.bytes().substr(at, 4 * kMiB)});
+void add_whole(const ShardFile& file, std::vector<Piece>& pieces) {
+  const int64_t bytes = file.layout().bytes();
+  for (int64_t at = 0; at < bytes; at += kCheckedBlockBytes) {
+    pieces.push_back({&file, at, std::min(kCheckedBlockBytes, bytes - at)});
   }
 }
 
 // Both ends, and evenly between them at most `spacing` apart.
-void add_samples(const MappedFile& file, int64_t spacing, std::vector<Piece>& pieces) {
-  const int64_t last = file.size() - kShardHeaderBytes - kSampleBytes;
+void add_samples(const ShardFile& file, int64_t spacing, std::vector<Piece>& pieces) {
+  const int64_t last = file.layout().bytes() - kSampleBytes;
   const int64_t gaps = ceil_div(last, spacing);
-  for (int64_t i = 0; i <= gaps; ++i) {
-    pieces.push_back(
-        {&file, file.bytes().substr(kShardHeaderBytes + last * i / gaps, kSampleBytes)});
-  }
+  for (int64_t i = 0; i <= gaps; ++i) pieces.push_back({&file, last * i / gaps, kSampleBytes});
 }
 
 }  // namespace
 
-ShardLayout parse_shard(std::string_view bytes, const std::string& name) {
-  const int64_t size = std::ssize(bytes);
-  if (size < kShardHeaderBytes) {
-    fail_input("{} is cut short: {} bytes, less than a token shard's header; prepare it again",
-               name, size);
-  }
-  Header header{};
-  std::memcpy(&header, bytes.data(), sizeof(header));
-  if (header.magic != kNarrow.magic && header.magic != kWide.magic) {
-    fail_input("{} is not a token shard (its magic number is {}); make one with `stoker prepare`",
-               name, header.magic);
-  }
-  const bool wide = header.magic == kWide.magic;
-  if (const uint32_t known = (wide ? kWide : kNarrow).version; header.version != known) {
-    fail_input("{} is a token shard of version {}, and only {} is known; prepare it again", name,
-               header.version, known);
-  }
-  const ShardLayout layout{header.tokens, wide ? 4 : 2};
-  const int64_t expected = kShardHeaderBytes + layout.tokens * layout.token_bytes;
-  if (size != expected) {
-    fail_input("{} is {}: its {} tokens take {} bytes and it has {}; copy or prepare it again",
-               name, size < expected ? "cut short" : "too long", layout.tokens, expected, size);
-  }
-  return layout;
-}
-
-TokenStream::TokenStream(const std::vector<std::string>& paths) {
-  for (const std::string& path : paths) {
-    auto file = std::make_shared<const MappedFile>(path);
-    const ShardLayout layout = parse_shard(file->bytes(), path);
-    if (layout.tokens > 0) shards_.push_back({path, std::move(file), layout, size_});
-    size_ += layout.tokens;
+TokenStream::TokenStream(const std::vector<std::string>& paths, const ShardOptions& options) {
+  const std::vector<ShardLayout> layouts = find_layouts(paths, options.bare_id_bytes);
+  for (size_t i = 0; i < paths.size(); ++i) {
+    if (layouts[i].tokens == 0) continue;
+    const auto sums = options.checksums.find(file_name(paths[i]));
+    shards_.push_back({std::make_shared<const ShardFile>(
+                           paths[i], layouts[i],
+                           sums == options.checksums.end() ? BlockChecksums() : sums->second),
+                       size_});
+    size_ += layouts[i].tokens;
   }
 }
 
-void TokenStream::limit_ids(int64_t vocab) {
+void TokenStream::limit_ids(int64_t vocab, const char* fix) {
+  vocab_fix_ = fix;
   vocab_ = std::min<int64_t>(vocab, std::numeric_limits<int32_t>::max());
-  std::array<int32_t, 4096> block{};
+  std::vector<int32_t> block(1 << 16);
   const int64_t end = std::min(size_, 64 * kMiB);
   for (int64_t first = 0; first < end; first += std::ssize(block)) {
     read(first, std::span(block).first(std::min(std::ssize(block), end - first)));
   }
 }
 
+void TokenStream::look_for_damage(std::chrono::steady_clock::time_point deadline) const {
+  int64_t blocks_owed = 128 * kMiB / kCheckedBlockBytes;
+  for (const Shard& shard : shards_) {
+    if (shard.file->checked_blocks() == 0) warn_if_it_ends_in_zeros(*shard.file);
+    for (int64_t block = 0; block < shard.file->checked_blocks(); ++block) {
+      if (--blocks_owed < 0 && std::chrono::steady_clock::now() > deadline) return;
+      char byte = 0;
+      shard.file->read(block * kCheckedBlockBytes, {&byte, 1});
+    }
+  }
+}
+
 void TokenStream::read(int64_t first, std::span<int32_t> tokens) const {
   if (empty()) fail_run("there are no tokens to read");
+  std::string ids;
   while (!tokens.empty()) {
     first %= size_;
     const Shard& shard = *--std::ranges::upper_bound(shards_, first, {}, &Shard::first);
+    const int64_t width = shard.file->layout().token_bytes;
     const int64_t offset = first - shard.first;
-    const auto part = tokens.first(std::min(std::ssize(tokens), shard.layout.tokens - offset));
-    const char* ids = shard.file->data() + kShardHeaderBytes + offset * shard.layout.token_bytes;
-    const uint32_t largest =
-        shard.layout.token_bytes == 2 ? widen<uint16_t>(ids, part) : widen<uint32_t>(ids, part);
-    if (largest >= vocab_) {
-      const auto bad = std::ranges::find_if(part, [&](uint32_t id) { return id >= vocab_; });
-      fail_input(
-          "{}: the token at position {} has id {}, past the vocabulary of {}; raise model.vocab or "
-          "prepare the data with this model's tokenizer",
-          shard.path, offset + (bad - part.begin()), static_cast<uint32_t>(*bad), vocab_);
-    }
-    first += std::ssize(part);
-    tokens = tokens.subspan(part.size());
+    const auto part =
+        tokens.first(std::min(std::ssize(tokens), shard.file->layout().tokens - offset));
+    ids.resize(part.size() * width);
+    shard.file->read(offset * width, ids);
+    const auto convert = width == 2   ? widen<uint16_t>
+                         : width == 4 ? widen<uint32_t>
+                         : width == 8 ? widen<uint64_t>
+                                      : widen<uint8_t>;
+    const auto sound = static_cast<int64_t>(convert(ids.data(), part, vocab_));
+    if (sound < std::ssize(part))
+      fail_on_id(*shard.file, offset + sound, &ids[sound * width], vocab_, vocab_fix_);
+    first += sound;
+    tokens = tokens.subspan(sound);
   }
 }
 
 uint64_t TokenStream::hash() const {
   int64_t total = 0;
-  for (const Shard& shard : shards_) total += shard.file->size() - kShardHeaderBytes;
+  for (const Shard& shard : shards_) total += shard.file->layout().bytes();
   const bool sampled = total > kMostBytesHashed;
 
   Checksum sum;
   std::vector<Piece> pieces;
   for (const Shard& shard : shards_) {
-    sum.add_number(shard.layout.tokens);
-    if (sampled && shard.file->size() > kShardHeaderBytes + kSampleBytes) {
+    sum.add_number(shard.file->layout().tokens);
+    if (sampled && shard.file->layout().bytes() > kSampleBytes) {
       add_samples(*shard.file, total / kSamples, pieces);
     } else {
       add_whole(*shard.file, pieces);
     }
   }
   if (sampled) {
-    // On a cold disk, page faults would wait one after another, and each read far ahead.
-    for (const auto& [file, bytes] : pieces) file->prefetch(bytes);
+    // On a cold disk, the reads would wait one after another.
+    for (const auto& [file, offset, size] : pieces) file->prefetch(offset, size);
   }
-  for (const auto& [file, bytes] : pieces) {
+  std::string bytes;
+  for (const auto& [file, offset, size] : pieces) {
+    bytes.resize(size);
+    file->read_unchecked(offset, bytes);
     sum.add(bytes);
-    file->release(bytes);
   }
   return sum.value();
 }
@@ -177,8 +180,9 @@ void ShardWriter::write(std::span<const int32_t> tokens) {
   while (!tokens.empty()) {
     if (!open_) {
       paths_.push_back(fmt::format("{}_{:06}.bin", prefix_, paths_.size()));
+      checksums_.emplace_back();
       files_.push_back(std::make_unique<AtomicFile>(paths_.back()));
-      buffer_.assign(kShardHeaderBytes, '\0');
+      files_.back()->write(shard_header({0, token_bytes_}));
       open_ = true;
     }
     const int64_t room = shard_tokens_ - size_ % shard_tokens_;
@@ -186,23 +190,28 @@ void ShardWriter::write(std::span<const int32_t> tokens) {
     token_bytes_ == 2 ? narrow<uint16_t>(part, buffer_) : narrow<uint32_t>(part, buffer_);
     size_ += std::ssize(part);
     tokens = tokens.subspan(part.size());
-    if (std::ssize(buffer_) >= kMiB) flush();
+    if (std::ssize(buffer_) >= kMiB)
+      flush(std::ssize(buffer_) / kCheckedBlockBytes * kCheckedBlockBytes);
     if (std::ssize(part) == room) close();
   }
 }
 
-void ShardWriter::flush() {
-  files_.back()->write(buffer_);
-  buffer_.clear();
+void ShardWriter::flush(int64_t bytes) {
+  const std::string_view ready = std::string_view(buffer_).substr(0, bytes);
+  for (int64_t at = 0; at < bytes; at += kCheckedBlockBytes) {
+    checksums_.back().push_back(block_checksum(ready.substr(at, kCheckedBlockBytes)));
+  }
+  files_.back()->write(ready);
+  buffer_.erase(0, bytes);
 }
 
 void ShardWriter::close() {
   if (!std::exchange(open_, false)) return;
-  flush();
+  flush(std::ssize(buffer_));
   AtomicFile& file = *files_.back();
-  Header header = token_bytes_ == 2 ? kNarrow : kWide;
-  header.tokens = static_cast<uint32_t>((file.size() - kShardHeaderBytes) / token_bytes_);
-  file.write_at(0, &header, sizeof(header));
+  const std::string header =
+      shard_header({(file.size() - kShardHeaderBytes) / token_bytes_, token_bytes_});
+  file.write_at(0, header.data(), std::ssize(header));
   file.close();
 }
 

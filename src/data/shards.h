@@ -1,40 +1,44 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <limits>
+#include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "core/files.h"
+#include "data/shard_file.h"
 
-// Token shards in llm.c's format: 256 int32 (magic, version, token count), then 16- or 32-bit ids.
 namespace stoker {
 
-inline constexpr int64_t kShardHeaderBytes = 1024;
-
-struct ShardLayout {
-  int64_t tokens = 0;
-  int64_t token_bytes = 0;
+struct ShardOptions {
+  std::map<std::string, BlockChecksums> checksums;  // by file name
+  std::optional<int64_t> bare_id_bytes;             // as in find_layouts
 };
 
-// Checks a whole shard's header against its size. `name` stands for it in errors.
-ShardLayout parse_shard(std::string_view bytes, const std::string& name);
-
-// Shards read as one stream. Copies share the mapped files, and any thread may read.
+// Shards read as one stream. Copies share the open files, and any thread may read.
 class TokenStream {
  public:
+  static constexpr const char* kRaiseVocab =
+      "raise model.vocab or prepare the data with this model's tokenizer";
+
   TokenStream() = default;
-  explicit TokenStream(const std::vector<std::string>& paths);
+  explicit TokenStream(const std::vector<std::string>& paths, const ShardOptions& options = {});
 
   int64_t size() const { return size_; }
   bool empty() const { return size_ == 0; }
 
   // From now on an id of `vocab` or more is an InputError with its file and position. The first
   // 64 Mi tokens are checked at once, and the rest as they are read.
-  void limit_ids(int64_t vocab);
+  void limit_ids(int64_t vocab, const char* fix = kRaiseVocab);
+
+  // Checks the first 128 MiB against their checksums, and more until the deadline. The rest is
+  // checked as it is read. Warns of a shard without checksums that ends as a broken copy does.
+  void look_for_damage(std::chrono::steady_clock::time_point deadline) const;
 
   // Reads from token `first`, carrying on at the start when the stream ends.
   void read(int64_t first, std::span<int32_t> tokens) const;
@@ -44,15 +48,14 @@ class TokenStream {
 
  private:
   struct Shard {
-    std::string path;
-    std::shared_ptr<const MappedFile> file;
-    ShardLayout layout;
+    std::shared_ptr<const ShardFile> file;
     int64_t first = 0;
   };
 
   std::vector<Shard> shards_;
   int64_t size_ = 0;
   int64_t vocab_ = std::numeric_limits<int32_t>::max();
+  const char* vocab_fix_ = kRaiseVocab;
 };
 
 // Writes `prefix`_000000.bin and onwards. None appears under its name before commit().
@@ -68,9 +71,10 @@ class ShardWriter {
   void commit();
 
   const std::vector<std::string>& paths() const { return paths_; }
+  const std::vector<BlockChecksums>& checksums() const { return checksums_; }  // as paths()
 
  private:
-  void flush();
+  void flush(int64_t bytes);
 
   std::string prefix_;
   int64_t token_bytes_;
@@ -78,6 +82,7 @@ class ShardWriter {
   int64_t size_ = 0;
   std::string buffer_;
   std::vector<std::string> paths_;
+  std::vector<BlockChecksums> checksums_;
   std::vector<std::unique_ptr<AtomicFile>> files_;
   bool open_ = false;
 };

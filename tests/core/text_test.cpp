@@ -21,6 +21,15 @@ TEST(Text, ReadsEveryWayOfSavingAsTheSameText) {
   EXPECT_EQ(decode_text("one\0two"s), "one\0two"s);
 }
 
+TEST(Text, TakesBytesForUtf16OnlyAfterAMarkOrIfTheyAreKnownToBeText) {
+  for (const auto& [bytes, expected] : {std::pair("a\0=\0"s, "a\0=\0"s), {"\xFF\xFE=\0"s, "="s}}) {
+    std::string text;
+    TextDecoder(false).decode(bytes, true, text);
+    EXPECT_EQ(text, expected);
+  }
+  EXPECT_EQ(decode_text("\xFF\xFE\x3D\xD8=\0\0\xDE=\0z"s), "\uFFFD=\uFFFD=\uFFFD");
+}
+
 TEST(Text, ReplacesEachInvalidSequenceOnce) {
   EXPECT_EQ(repair_utf8("a\xF0\x9F\x98z"), "a\uFFFDz");
   EXPECT_EQ(repair_utf8("\xC0\x80"), "\uFFFD\uFFFD");

@@ -123,6 +123,9 @@ TEST(ShardRole, TheLaterWordDecides) {
   EXPECT_EQ(shard_role("medieval_train_1.bin"), ShardRole::train);
   EXPECT_EQ(shard_role("PRETRAIN_VAL.BIN"), ShardRole::val);
   EXPECT_EQ(shard_role("train.bin.partial"), ShardRole::none);
+  EXPECT_EQ(shard_role("train_medieval.bin"), ShardRole::train);
+  EXPECT_EQ(shard_role("val_restraint.npy"), ShardRole::val);
+  EXPECT_EQ(shard_role("pretrain_test.bin"), ShardRole::none);
 }
 
 TEST(Packer, TakesTheLongestThatFitsAndElseCutsTheShortest) {

@@ -299,8 +299,5 @@ def test_an_archive_is_refused_by_name(as_bytes, tmp_path, prose, form, packer):
     assert f"packed with {packer}; unpack it" in as_bytes(archive, status=2).stderr
 
 
-def test_a_table_and_a_bare_hub_name_get_their_own_advice(stoker, as_bytes, tmp_path, out):
-    table = tmp_path / "a.csv"
-    table.write_text("text\nfirst\n")
-    assert "convert the table" in as_bytes(table, "--column", "text", status=2).stderr
-    assert "OWNER/NAME" in stoker.refuses("prepare", table, "--out", out, "--tokenizer", "gpt2")
+def test_a_bare_hub_name_gets_its_own_advice(stoker, out):
+    assert "OWNER/NAME" in stoker.refuses("prepare", "-", "--out", out, "--tokenizer", "gpt2")

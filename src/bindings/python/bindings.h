@@ -14,6 +14,7 @@ namespace stoker::python {
 
 namespace nb = nanobind;
 
+void add_data(nb::module_& module);
 void add_model(nb::module_& module);
 void add_training(nb::module_& module);
 

@@ -6,10 +6,10 @@
 #include <limits>
 #include <utility>
 
-#include "core/error.h"
 #include "core/log.h"
 #include "core/progress.h"
 #include "core/text.h"
+#include "data/prepare/listing.h"
 #include "data/prepare/worker_ring.h"
 #include "data/tokenizer/splitter.h"
 #include "data/tokenizer/trainer.h"
@@ -23,27 +23,6 @@ constexpr int64_t kMostDistinctWordBytes = 16 * kMiB;  // bounds the memory of l
 
 // Thrown to stop reading.
 struct SeenEnough {};
-
-void read_passages(const char* label, std::vector<Input>& inputs, const ReadOptions& how,
-                   const Tokenizer* tokenizer, const PassageSink& sink) {
-  double total = 0;
-  for (const Input& input : inputs) total += static_cast<double>(input.size());
-  const bool sized = std::ranges::all_of(inputs, [](const Input& in) { return in.size() >= 0; });
-  Progress progress(label);
-  PassageCutter cutter(tokenizer, sink);
-  int64_t finished = 0;
-  for (Input& input : inputs) {
-    int64_t shown = -1;
-    input.read(how, [&](std::string_view text, bool ends_document) {
-      cutter.add(text, ends_document);
-      if (std::exchange(shown, input.bytes_read()) == input.bytes_read()) return;
-      const auto done = static_cast<double>(finished + shown);
-      progress.update(sized ? done / std::max(total, 1.0) : -1,
-                      fmt::format("{:.0f} MB", done / 1e6));
-    });
-    finished += input.bytes_read();
-  }
-}
 
 // Cuts the text to at most `limit` characters, and returns how many are left.
 int64_t keep_characters(std::string& text, int64_t limit) {
@@ -72,17 +51,50 @@ struct WordCounter {
 
 }  // namespace
 
-Corpus::Corpus(const PrepareOptions& options)
-    : options_(options),
-      val_inputs_(list_inputs(options.val_inputs)),
-      inputs_(list_inputs(options.inputs)) {
-  if (std::ranges::count(options.inputs, "-") + std::ranges::count(options.val_inputs, "-") > 1) {
-    fail_input("standard input (-) can be read only once; give the other input as a file");
+Corpus::Corpus(const PrepareOptions& options, std::vector<Input> inputs,
+               std::vector<Input> val_inputs)
+    : options_(options), val_inputs_(std::move(val_inputs)), inputs_(std::move(inputs)) {
+  note("training text:   {}\nvalidation text: {}", describe(inputs_),
+       holds_out() ? "the end of that, held out" : describe(val_inputs_));
+}
+
+void Corpus::read_passages(const char* label, std::vector<Input>& inputs, const ReadOptions& how,
+                           const Tokenizer* tokenizer, const PassageSink& sink) {
+  double total = 0;
+  for (const Input& input : inputs) total += static_cast<double>(input.size());
+  const bool sized = std::ranges::all_of(inputs, [](const Input& in) { return in.size() >= 0; });
+  Progress progress(label);
+  PassageCutter cutter(tokenizer, sink);
+  int64_t finished = 0;
+  for (Input& input : inputs) {
+    int64_t shown = -1;
+    input.read(
+        how,
+        [&](std::string_view text, bool ends_document) {
+          cutter.add(text, ends_document);
+          if (std::exchange(shown, input.bytes_read()) == input.bytes_read()) return;
+          const auto done = static_cast<double>(finished + shown);
+          progress.update(sized ? done / std::max(total, 1.0) : -1,
+                          fmt::format("{:.0f} MB", done / 1e6));
+        },
+        findings_);
+    finished += input.bytes_read();
   }
-  drop_validation_files(inputs_, val_inputs_);
-  note("training text:   {}", describe(inputs_));
-  note("validation text: {}",
-       options.val_inputs.empty() ? "the end of that, held out" : describe(val_inputs_));
+}
+
+void Corpus::warn_of_findings() const {
+  if (!findings_.marker.empty()) {
+    note(
+        "warning: {0} holds {1}, which is read as ordinary text; if it stands between documents, "
+        "give `stoker prepare` --separator '{1}'",
+        findings_.marked_input, findings_.marker);
+  }
+  if (options_.read.separator && findings_.separators == 0) {
+    note("warning: no text file holds the --separator; records are never cut");
+  }
+  if (options_.read.column && !findings_.records) {
+    note("warning: --column had no effect, as each file was read as one text; see --format");
+  }
 }
 
 int64_t Corpus::threads() const {
@@ -94,7 +106,7 @@ int64_t Corpus::threads() const {
 
 void Corpus::read_training(const char* label, const ReadOptions& how, const Tokenizer* tokenizer,
                            const PassageSink& train, const PassageSink& held_out) {
-  if (!options_.val_inputs.empty()) return read_passages(label, inputs_, how, tokenizer, train);
+  if (!holds_out()) return read_passages(label, inputs_, how, tokenizer, train);
   HoldOut hold_out(tokenizer, train);
   read_passages(label, inputs_, how, tokenizer,
                 [&](Passage passage) { hold_out.add(std::move(passage)); });
@@ -104,6 +116,7 @@ void Corpus::read_training(const char* label, const ReadOptions& how, const Toke
 void Corpus::read(const Tokenizer& tokenizer, const PassageSink& train, const PassageSink& val) {
   read_training("tokenizing", options_.read, &tokenizer, train, val);
   read_passages("tokenizing validation text", val_inputs_, options_.read, &tokenizer, val);
+  warn_of_findings();
 }
 
 Tokenizer Corpus::train_tokenizer() {

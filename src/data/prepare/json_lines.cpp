@@ -1,232 +1,219 @@
 #include "data/prepare/json_lines.h"
 
-#include <algorithm>
-#include <array>
-#include <cctype>
+#include <simdjson.h>
+
 #include <charconv>
+#include <optional>
 
 #include "core/error.h"
 #include "core/text.h"
 
+// simdjson parses one whole record in memory. What is here finds where each record ends, hands over
+// a long string in parts, and mends the two faults that simdjson refuses and real corpora have.
 namespace stoker {
 namespace {
 
-constexpr int kEnd = -1;
 constexpr int kMaxDepth = 64;
-constexpr size_t kLongestKey = 1024;
+constexpr size_t kLongestString = 4 * kBlockBytes;
+constexpr size_t kEscapeBytes = 6;  // as in \u00e9
+constexpr std::string_view kSpace = " \t\n";
+constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+
+// Whether `raw` starts with the escape of one of the 1,024 surrogates from `first` on.
+bool starts_with_surrogate(std::string_view raw, uint32_t first) {
+  uint32_t unit = 0;
+  if (raw.size() < kEscapeBytes || !raw.starts_with("\\u")) return false;
+  std::from_chars(raw.data() + 2, raw.data() + kEscapeBytes, unit, 16);
+  return unit - first < 1024;
+}
+
+// The length of the byte, escape or pair of escapes that `raw` starts with.
+size_t unit_length(std::string_view raw) {
+  if (raw[0] != '\\') return 1;
+  if (!raw.starts_with("\\u")) return 2;
+  const bool pair =
+      starts_with_surrogate(raw, 0xD800) && starts_with_surrogate(raw.substr(kEscapeBytes), 0xDC00);
+  return pair ? 2 * kEscapeBytes : kEscapeBytes;
+}
+
+// Escapes the control characters in strings, and replaces each half of a surrogate pair.
+std::string mended(std::string_view record, int64_t& lone_surrogates) {
+  std::string sound;
+  for (bool in_string = false; !record.empty();) {
+    const std::string_view unit = record.substr(0, unit_length(record));
+    record.remove_prefix(unit.size());
+    if (unit == "\"") in_string = !in_string;
+    if (in_string && static_cast<uint8_t>(unit[0]) < ' ') {
+      sound += fmt::format("\\u{:04x}", int{unit[0]});
+    } else if (unit.size() == kEscapeBytes &&
+               (starts_with_surrogate(unit, 0xD800) || starts_with_surrogate(unit, 0xDC00))) {
+      sound += "\\ufffd";
+      ++lone_surrogates;
+    } else {
+      sound += unit;
+    }
+  }
+  return sound;
+}
+
+struct Fields {
+  bool has_column = false;
+  bool column_is_last = false;
+  std::optional<std::string_view> text;  // valid until the next record is parsed
+  std::string other_keys;
+};
 
 class RecordReader {
  public:
-  RecordReader(const NextBlock& text, const std::string& column, const std::string& name,
-               const TextSink& sink)
-      : next_block_(text), column_(column), name_(name), sink_(sink) {}
+  RecordReader(const std::string& column, const std::string& name, const TextSink& sink)
+      : column_(column), name_(name), sink_(sink) {}
 
-  RecordCounts read_all() {
-    while (skip_space() != kEnd) {
-      if (accept('[')) {
-        read_items(']', [&] { read_record(); });
-      } else if (peek() == 0xEF) {  // the byte order mark of a file that was joined on
-        for (const int byte : {0xEF, 0xBB, 0xBF}) expect(byte, "a record such as {\"text\": ...}");
-      } else {
-        read_record();
-      }
+  RecordCounts read_all(const NextBlock& next_block) {
+    for (std::string_view block = next_block(); !block.empty(); block = next_block()) {
+      while (!block.empty()) block.remove_prefix(in_string_ ? take_string(block) : take(block[0]));
     }
+    if (depth_ > 0 || in_array_) fail_cut_short();
     return counts_;
   }
 
  private:
-  [[noreturn]] void fail_expecting(std::string_view what) {
-    if (peek() == kEnd || (peek() == '\n' && what == kClosingQuote)) {
-      fail_input("{}, line {}: the record is cut short; complete or remove it", name_,
-                 record_line_);
+  [[noreturn]] void fail(std::string_view fault) const {
+    fail_input("{}, line {}: {}", name_, record_line_, fault);
+  }
+
+  [[noreturn]] void fail_cut_short() const {
+    fail("the record is cut short; complete or remove it");
+  }
+
+  [[noreturn]] void fail_expecting(std::string_view what) const {
+    fail(fmt::format("expected {}; fix the JSON, or read the file with --format text", what));
+  }
+
+  // Whether the record has one of `marks` as the last thing before `at`.
+  bool follows(std::string_view marks, size_t at) const {
+    return marks.find(record_[record_.find_last_not_of(kSpace, at - 1)]) != std::string_view::npos;
+  }
+
+  // These two return how many bytes they took.
+  size_t take(char byte) {
+    if (byte == '\n') ++line_;
+    if (depth_ == 0 && !starts_record(byte)) return 1;
+    if (byte == '{' && depth_ > 0 && !follows(":,[", record_.size())) fail_cut_short();
+    record_ += byte;
+    if (byte == '"') {
+      in_string_ = true;
+      string_start_ = record_.size();
+    } else if ((byte == '{' || byte == '[') && depth_++ > kMaxDepth) {
+      fail(fmt::format("nesting passes the limit of {} levels", kMaxDepth));
+    } else if ((byte == '}' || byte == ']') && --depth_ == 0) {
+      finish_record();
     }
-    fail_input("{}, line {}: expected {}; fix the JSON, or read the file with --format text", name_,
-               line_, what);
+    return 1;
   }
 
-  int peek() {
-    if (block_.empty()) block_ = next_block_();
-    return block_.empty() ? kEnd : static_cast<uint8_t>(block_[0]);
+  size_t take_string(std::string_view block) {
+    const size_t quote = block.find('"');
+    const std::string_view part = block.substr(0, quote);
+    if (part.find('\n') != std::string_view::npos) fail_cut_short();
+    record_ += part;
+    if (record_.size() - string_start_ > kLongestString) pass_on_part();
+    if (quote == std::string_view::npos) return block.size();
+    const size_t backslashes = record_.size() - 1 - record_.find_last_not_of('\\');
+    in_string_ = backslashes % 2 == 1;
+    record_ += '"';
+    return quote + 1;
   }
 
-  void advance() { block_.remove_prefix(1); }
-
-  int skip_space() {
-    for (int byte = peek();; byte = peek()) {
-      if (byte != ' ' && byte != '\t' && byte != '\n') return byte;
-      if (byte == '\n') ++line_;
-      advance();
-    }
-  }
-
-  bool accept(int byte) {
-    if (skip_space() != byte) return false;
-    advance();
-    return true;
-  }
-
-  void expect(int byte, std::string_view what) {
-    if (!accept(byte)) fail_expecting(what);
-  }
-
-  template <typename ReadItem>
-  void read_items(char closer, const ReadItem& read_item) {
-    if (accept(closer)) return;
-    do read_item();
-    while (accept(','));
-    expect(closer, closer == '}' ? "a comma or }" : "a comma or ]");
-  }
-
-  void read_record() {
-    skip_space();
+  // Between records there may be the array around them, and the marks of files that were joined on.
+  bool starts_record(char byte) {
+    if (kSpace.find(byte) != std::string_view::npos) return false;
     record_line_ = line_;
-    expect('{', "a record such as {\"text\": ...}");
-    bool found = false;
-    std::string other_keys;
-    read_items('}', [&] {
-      read_key();
-      if (key_ != column_) {
-        if (other_keys.size() < 200) other_keys += (other_keys.empty() ? "" : ", ") + key_;
-        return skip_value(1);
+    if (byte == (in_array_ ? ']' : '[')) {
+      in_array_ = !in_array_;
+    } else if (byte != '{' && !(in_array_ && byte == ',') &&
+               kByteOrderMark.find(byte) == std::string_view::npos) {
+      fail_expecting("a record such as {\"text\": ...}");
+    }
+    return byte == '{';
+  }
+
+  void finish_record() {
+    const Fields fields = parse(record_);
+    if (!fields.has_column) {
+      fail(fmt::format("the record has no \"{}\" (it has: {}); name the text with --column",
+                       column_, fields.other_keys));
+    }
+    if (fields.text) sink_(*fields.text, true);
+    counts_.null_texts += fields.text ? 0 : 1;
+    record_.clear();
+  }
+
+  // Takes nearly all of the unfinished string out of the record, and passes it on if it is the
+  // text.
+  void pass_on_part() {
+    size_t cut = string_start_;
+    while (cut + 3 * kEscapeBytes < record_.size()) {
+      cut += unit_length(std::string_view(record_).substr(cut));
+    }
+    while (cut > string_start_ && is_utf8_continuation(record_[cut])) --cut;
+    if (depth_ == 1 && follows(":", string_start_ - 1)) {
+      std::string so_far = record_.substr(0, cut) + "\"}";
+      if (const Fields fields = parse(so_far); fields.column_is_last) sink_(*fields.text, false);
+    }
+    record_.erase(string_start_, cut - string_start_);
+  }
+
+  Fields parse(std::string& record) {
+    Fields fields;
+    simdjson::error_code error = read_fields(record, fields);
+    if (error == simdjson::UNESCAPED_CHARS || error == simdjson::STRING_ERROR) {
+      record = mended(record, counts_.lone_surrogates);
+      error = read_fields(record, fields = {});
+    }
+    if (error == simdjson::STRING_ERROR) fail_expecting("an escape such as \\n, \\\\ or \\u00e9");
+    if (error != simdjson::SUCCESS) {
+      fail_expecting("keys in double quotes, each with a colon and a value, and commas between");
+    }
+    return fields;
+  }
+
+  simdjson::error_code read_fields(std::string& record, Fields& fields) {
+    record.reserve(record.size() + simdjson::SIMDJSON_PADDING);
+    simdjson::ondemand::document document;
+    simdjson::ondemand::object object;
+    auto error = parser_.iterate(record.data(), record.size(), record.capacity()).get(document);
+    if (error || (error = document.get_object().get(object))) return error;
+    for (auto field : object) {
+      std::string_view key;
+      simdjson::ondemand::value value;
+      if ((error = field.unescaped_key().get(key)) || (error = field.value().get(value))) break;
+      fields.column_is_last = key == column_;
+      if (key != column_) {
+        if (fields.has_column || fields.other_keys.size() > 200) continue;
+        fields.other_keys.append(fields.other_keys.empty() ? "" : ", ").append(key.substr(0, 200));
+        continue;
       }
-      if (found) fail_input("{}, line {}: \"{}\" is there twice; keep one", name_, line_, column_);
-      found = true;
-      read_text();
-    });
-    if (found) return;
-    fail_input("{}, line {}: the record has no \"{}\" (it has: {}); name the text with --column",
-               name_, record_line_, column_, other_keys);
-  }
-
-  void read_key() {
-    key_.clear();
-    expect('"', "a key in double quotes");
-    read_string([&](std::string_view piece) {
-      if (key_.size() <= kLongestKey) key_ += piece;
-    });
-    expect(':', "a colon");
-  }
-
-  void read_text() {
-    if (accept('"')) {
-      read_string([&](std::string_view piece) { sink_(piece, false); });
-      sink_({}, true);
-    } else if (peek() != '{' && peek() != '[' && read_scalar() == "null") {
-      ++counts_.null_texts;
-    } else {
-      fail_input("{}, line {}: \"{}\" is not a string; name the text with --column", name_, line_,
-                 column_);
-    }
-  }
-
-  void skip_value(int depth) {
-    if (depth > kMaxDepth) {
-      fail_input("{}, line {}: nesting passes the limit of {} levels", name_, line_, kMaxDepth);
-    }
-    if (accept('"')) {
-      read_string([](std::string_view) {});
-    } else if (accept('[')) {
-      read_items(']', [&] { skip_value(depth + 1); });
-    } else if (accept('{')) {
-      read_items('}', [&] {
-        read_key();
-        skip_value(depth + 1);
-      });
-    } else {
-      read_scalar();
-    }
-  }
-
-  // A number or a bare word, Python's NaN among them. Returns its start.
-  std::string read_scalar() {
-    std::string start;
-    for (int byte = peek(); std::isalnum(byte) != 0 || byte == '-' || byte == '+' || byte == '.';
-         byte = peek()) {
-      if (start.size() < 8) start += static_cast<char>(byte);
-      advance();
-    }
-    if (start.empty()) fail_expecting("a value");
-    return start;
-  }
-
-  // Starts after the opening quote.
-  template <typename Take>
-  void read_string(const Take& take) {
-    piece_.clear();
-    char32_t high_surrogate = 0;
-    for (int byte = peek(); byte != '"'; byte = peek()) {
-      if (byte == kEnd || byte == '\n') fail_expecting(kClosingQuote);
-      if (byte == '\\') {
-        advance();
-        append_unit(read_escape(), high_surrogate);
-      } else {
-        drop_surrogate(high_surrogate);
-        const auto stop = std::ranges::find_if(
-            block_, [](char letter) { return letter == '"' || letter == '\\' || letter == '\n'; });
-        piece_.append(block_.begin(), stop);
-        block_ = {stop, block_.end()};
+      if (fields.has_column) fail(fmt::format("\"{}\" is there twice; keep one", column_));
+      fields.has_column = true;
+      const std::string_view token = value.raw_json_token();
+      if (!token.starts_with('"')) {
+        if (token.substr(0, token.find_first_of(kSpace)) == "null") continue;
+        fail(fmt::format("\"{}\" is not a string; name the text with --column", column_));
       }
-      if (std::ssize(piece_) >= kBlockBytes) {
-        take(piece_);
-        piece_.clear();
-      }
+      if ((error = value.get_string().get(fields.text.emplace()))) break;
     }
-    advance();
-    drop_surrogate(high_surrogate);
-    take(piece_);
+    return error;
   }
 
-  // Returns a UTF-16 unit.
-  char32_t read_escape() {
-    constexpr std::string_view kLetters = "n\"\\/tbfru";
-    constexpr std::string_view kMeanings = "\n\"\\/\t\b\f\r";
-    const size_t index = kLetters.find(static_cast<char>(peek()));
-    if (index == std::string_view::npos) fail_expecting("an escape such as \\n or \\\\");
-    advance();
-    if (index < kMeanings.size()) return kMeanings[index];
-    std::array<char, 4> digits{};
-    for (char& digit : digits) {
-      if (std::isxdigit(peek()) == 0) fail_expecting("four hexadecimal digits after \\u");
-      digit = block_[0];
-      advance();
-    }
-    uint32_t unit = 0;
-    std::from_chars(digits.data(), digits.data() + digits.size(), unit, 16);
-    return unit;
-  }
-
-  void append_unit(char32_t unit, char32_t& high_surrogate) {
-    if (is_low_surrogate(unit) && high_surrogate != 0) {
-      append_utf8(join_surrogates(high_surrogate, unit), piece_);
-      high_surrogate = 0;
-      return;
-    }
-    drop_surrogate(high_surrogate);
-    if (is_high_surrogate(unit)) {
-      high_surrogate = unit;
-    } else if (is_low_surrogate(unit)) {
-      drop_surrogate(unit);
-    } else {
-      append_utf8(unit, piece_);
-    }
-  }
-
-  void drop_surrogate(char32_t& surrogate) {
-    if (surrogate == 0) return;
-    surrogate = 0;
-    append_utf8(kReplacementCharacter, piece_);
-    ++counts_.lone_surrogates;
-  }
-
-  static constexpr std::string_view kClosingQuote = "a closing quote";
-
-  const NextBlock& next_block_;
   const std::string& column_;
   const std::string& name_;
   const TextSink& sink_;
-  std::string_view block_;
-  std::string key_;
-  std::string piece_;
+  simdjson::ondemand::parser parser_;
+  std::string record_;
+  size_t string_start_ = 0;  // in `record_`, after the opening quote
+  int depth_ = 0;
+  bool in_string_ = false;
+  bool in_array_ = false;
   int64_t line_ = 1;
   int64_t record_line_ = 1;
   RecordCounts counts_;
@@ -236,7 +223,7 @@ class RecordReader {
 
 RecordCounts read_json_records(const NextBlock& text, const std::string& column,
                                const std::string& name, const TextSink& sink) {
-  return RecordReader(text, column, name, sink).read_all();
+  return RecordReader(column, name, sink).read_all(text);
 }
 
 }  // namespace stoker

@@ -6,17 +6,17 @@
 
 #include "core/error.h"
 #include "core/log.h"
-#include "data/dataset.h"
-#include "data/manifest.h"
 #include "data/prepare/corpus.h"
+#include "data/prepare/destination.h"
+#include "data/prepare/listing.h"
 #include "data/prepare/packer.h"
+#include "data/prepare/token_import.h"
 #include "data/prepare/worker_ring.h"
 #include "data/tokenizer/encoder.h"
 
 namespace stoker {
 namespace {
 
-constexpr int64_t kDefaultShardTokens = 100'000'000;
 constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max() / 4;
 
 void check_options(const PrepareOptions& options) {
@@ -32,6 +32,10 @@ void check_options(const PrepareOptions& options) {
   check("--val-tokens", options.val_tokens, options.packed_context.value_or(1), kUnlimited);
   check("--shard-tokens", options.shard_tokens, 1, std::numeric_limits<int32_t>::max());
   check("--threads", options.threads, 1, 1024);
+  if (options.read.separator == "") fail_input("--separator is empty; give its text");
+  if (std::ranges::count(options.inputs, "-") + std::ranges::count(options.val_inputs, "-") > 1) {
+    fail_input("standard input (-) can be read only once; give the other input as a file");
+  }
   if (options.out.empty()) fail_input("--out is empty; name a folder");
   if (options.tokenizer && (options.vocab || !options.special_tokens.empty() ||
                             options.tokenizer_chars || options.tokenizer_document_chars)) {
@@ -41,28 +45,6 @@ void check_options(const PrepareOptions& options) {
   }
   TokenizerSpec trial = byte_alphabet();
   for (const std::string& special : options.special_tokens) add_special_token(trial, special);
-}
-
-bool is_our_shard(std::string_view name) {
-  const size_t digits = name.find('_') + 1;
-  return (name.starts_with("train_") || name.starts_with("val_")) &&
-         name.find_first_not_of("0123456789", digits) + 4 == name.size() && name.ends_with(".bin");
-}
-
-// Only files that an earlier `prepare` wrote may be replaced.
-void check_destination(const PrepareOptions& options) {
-  const bool ours = path_exists(join_path(options.out, kManifestName));
-  for (const std::string& name : list_folder(options.out)) {
-    const std::string path = join_path(options.out, name);
-    const bool foreign = name == kTokenizerName
-                             ? !ours && (!options.tokenizer ||
-                                         read_text_file(path, kGiB) != options.tokenizer->json())
-                             : shard_role(name) != ShardRole::none && !(ours && is_our_shard(name));
-    if (foreign)
-      fail_input("{} was not made by `stoker prepare`; move it or pick another --out", path);
-    if (name.ends_with(".partial") && is_our_shard(name.substr(0, name.rfind('.'))))
-      remove_file(path);
-  }
 }
 
 struct BatchEncoder {
@@ -93,10 +75,9 @@ struct BatchEncoder {
 // Takes one split's passages through the encoders and the packer into shards.
 class SplitWriter {
  public:
-  SplitWriter(const char* split, std::optional<int64_t> most_targets, const PrepareOptions& options,
-              const Tokenizer& tokenizer, int64_t threads)
-      : shards_(join_path(options.out, split), tokenizer.vocab_size(),
-                options.shard_tokens.value_or(kDefaultShardTokens)),
+  SplitWriter(ShardWriter shards, std::optional<int64_t> most_targets,
+              const PrepareOptions& options, const Tokenizer& tokenizer, int64_t threads)
+      : shards_(std::move(shards)),
         most_tokens_(most_targets.value_or(kUnlimited) + 1),
         ring_(threads, {Encoder(tokenizer.model()), tokenizer.bos()},
               [this](const BatchEncoder& batch) { collect(batch); }) {
@@ -141,61 +122,13 @@ class SplitWriter {
   WorkerRing<BatchEncoder> ring_;
 };
 
-// The manifest says "incomplete" for as long as old and new files are mixed.
-void publish(const PrepareOptions& options, const Tokenizer& tokenizer, ShardWriter& train,
-             ShardWriter& val) {
-  AtomicFile tokenizer_file(join_path(options.out, kTokenizerName));
-  tokenizer_file.write(tokenizer.json());
-  Manifest manifest{.packed_context = options.packed_context.value_or(0),
-                    .lossy_bytes = options.lossy_bytes,
-                    .source_stamp = options.source_stamp};
-  write_manifest(options.out, manifest);
-  for (const std::string& name : list_folder(options.out)) {
-    if (is_our_shard(name)) remove_file(join_path(options.out, name));
-  }
-  tokenizer_file.commit();
-  for (ShardWriter* shards : {&train, &val}) {
-    shards->commit();
-    for (const std::string& path : shards->paths()) {
-      manifest.shard_tokens[file_name(path)] = TokenStream({path}).size();
-    }
-  }
-  manifest.data_hash = data_hash({TokenStream(train.paths()), manifest.packed_context},
-                                 {TokenStream(val.paths()), manifest.packed_context});
-  manifest.complete = true;
-  write_manifest(options.out, manifest);
-}
-
-}  // namespace
-
-void apply_autoresearch_recipe(PrepareOptions& options) {
-  const auto fill = [](std::optional<int64_t>& option, int64_t value) {
-    option = option.value_or(value);
-  };
-  if (!options.tokenizer) {
-    fill(options.vocab, 8192);
-    fill(options.tokenizer_chars, 1'000'000'000);
-    fill(options.tokenizer_document_chars, 10'000);
-    if (options.special_tokens.empty()) {
-      options.special_tokens = {"<|reserved_0|>", "<|reserved_1|>", "<|reserved_2|>",
-                                "<|reserved_3|>"};
-    }
-  }
-  fill(options.packed_context, 2048);
-  fill(options.val_tokens, 20'971'520);
-  options.lossy_bytes = true;
-}
-
-PrepareSummary prepare(const PrepareOptions& options) {
-  check_options(options);
-  Corpus corpus(options);
-  make_folder(options.out);
-  const FolderLock lock(options.out, FolderLock::IfBusy::refuse);
-  check_destination(options);
-
+PrepareSummary tokenize(const PrepareOptions& options, Corpus& corpus) {
+  const Destination destination(options);
   const Tokenizer tokenizer = options.tokenizer ? *options.tokenizer : corpus.train_tokenizer();
-  SplitWriter train("train", std::nullopt, options, tokenizer, corpus.threads());
-  SplitWriter val("val", options.val_tokens, options, tokenizer, corpus.threads());
+  SplitWriter train(destination.writer("train", tokenizer.vocab_size()), std::nullopt, options,
+                    tokenizer, corpus.threads());
+  SplitWriter val(destination.writer("val", tokenizer.vocab_size()), options.val_tokens, options,
+                  tokenizer, corpus.threads());
   PrepareSummary summary{.vocab = tokenizer.vocab_size()};
   const auto into = [&](SplitWriter& split) {
     return [&summary, &split](Passage passage) {
@@ -219,8 +152,55 @@ PrepareSummary prepare(const PrepareOptions& options) {
   if (const int64_t dropped = train.dropped_bytes() + val.dropped_bytes(); dropped > 0) {
     note("warning: left out {} byte(s) that the tokenizer has no token for", dropped);
   }
-  publish(options, tokenizer, train_shards, val_shards);
+  destination.publish(tokenizer, train_shards, val_shards);
   return summary;
+}
+
+}  // namespace
+
+void apply_autoresearch_recipe(PrepareOptions& options) {
+  const auto fill = [](std::optional<int64_t>& option, int64_t value) {
+    option = option.value_or(value);
+  };
+  if (!options.tokenizer) {
+    fill(options.vocab, 8192);
+    fill(options.tokenizer_chars, 1'000'000'000);
+    fill(options.tokenizer_document_chars, 10'000);
+    if (options.special_tokens.empty()) {
+      options.special_tokens = {"<|reserved_0|>", "<|reserved_1|>", "<|reserved_2|>",
+                                "<|reserved_3|>"};
+    }
+  }
+  fill(options.packed_context, 2048);
+  fill(options.val_tokens, 20'971'520);
+  options.lossy_bytes = true;
+}
+
+std::vector<std::pair<const char*, int64_t>> PrepareSummary::counts() const {
+  return {{"documents", documents},
+          {"text_bytes", text_bytes},
+          {"vocab", vocab},
+          {"train_tokens", train_tokens},
+          {"val_tokens", val_tokens}};
+}
+
+PrepareSummary prepare(const PrepareOptions& options) {
+  check_options(options);
+  std::vector<Input> val_inputs = list_inputs(
+      options.val_inputs.empty() ? own_validation_splits(options.inputs) : options.val_inputs,
+      "validation");
+  std::vector<Input> inputs = list_inputs(options.inputs);
+  drop_validation_files(inputs, val_inputs);
+  const InputFormat format = options.read.format;
+  if (format == InputFormat::uint16 || format == InputFormat::uint32) {
+    return import_tokens(options, inputs, val_inputs);
+  }
+  if (const auto files = token_files_alone(inputs);
+      format == InputFormat::by_name && !files.empty()) {
+    return import_tokens(options, files, val_inputs);
+  }
+  Corpus corpus(options, std::move(inputs), std::move(val_inputs));
+  return tokenize(options, corpus);
 }
 
 }  // namespace stoker

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "data/prepare/inputs.h"
@@ -41,10 +42,13 @@ struct PrepareSummary {
   int64_t vocab = 0;
   int64_t train_tokens = 0;
   int64_t val_tokens = 0;
+
+  // By name, as the command prints them.
+  std::vector<std::pair<const char*, int64_t>> counts() const;
 };
 
-// Turns text into a data folder, in bounded memory. A failure before the last step leaves what
-// the folder held untouched.
+// Turns text, or files of token ids, into a data folder, in bounded memory. A failure before the
+// last step leaves what the folder held untouched.
 PrepareSummary prepare(const PrepareOptions& options);
 
 }  // namespace stoker
