@@ -86,9 +86,12 @@ std::vector<std::string> list_folder(const std::string& folder) {
 
 void make_folder(const std::string& path) {
   if (is_folder(path)) return;
-  if (path_exists(path)) fail_input("{} is a file, and a folder is needed; pick another", path);
   make_folder(parent_folder(path));
-  if (mkdir(path.c_str(), 0777) == 0 || errno == EEXIST) return;
+  if (mkdir(path.c_str(), 0777) == 0) return;
+  if (errno == EEXIST) {
+    if (is_folder(path)) return;  // another process has just made it
+    fail_input("{} is a file, and a folder is needed; pick another", path);
+  }
   if (errno == ENOSPC || errno == EDQUOT) fail_writing(path);
   fail_input("cannot make the folder {}: {}", path, std::strerror(errno));
 }
