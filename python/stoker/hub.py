@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from huggingface_hub import (
 )
 
 from stoker.errors import InputError, RunError, StokerError
+from stoker.terminal import note
 
 _WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
 _DATA_FILE = re.compile(r"\.(parquet|(jsonl|ndjson|txt)(\.gz|\.zst)?|json\.(gz|zst))$")
@@ -92,7 +92,7 @@ def download_data(address: str, most_files: int = 0, excluded: Sequence[str] = (
         names = names[: most_files or None]
         paths = []
         for number, name in enumerate(names, 1):
-            print(f"fetching {name} ({number} of {len(names)})", file=sys.stderr)
+            note(f"fetching {name} ({number} of {len(names)})")
             paths.append(_download_verified(selection.repository, commit, name))
         return paths
 
@@ -113,7 +113,7 @@ def _download_verified(repository: str, commit: str, name: str) -> Path:
         )
         if _matches_its_hash(path):
             return path
-        print(f"warning: {name} does not match its checksum", file=sys.stderr)
+        note(f"warning: {name} does not match its checksum")
     raise RunError(f"{name} of {repository} arrived damaged {_ATTEMPTS} times; try again later")
 
 
@@ -121,7 +121,7 @@ def _matches_its_hash(path: Path) -> bool:
     """The cache names each blob by the hub's hash: SHA-256 for a large file, else Git's."""
     expected = path.readlink().name if path.is_symlink() else ""
     if not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", expected):
-        print(f"warning: the cache has no checksum of {path.name}", file=sys.stderr)
+        note(f"warning: the cache has no checksum of {path.name}")
         return True
     git_header = b"blob %d\0" % path.stat().st_size
     digest = hashlib.sha256() if len(expected) == 64 else hashlib.sha1(git_header)
