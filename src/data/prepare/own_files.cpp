@@ -13,11 +13,13 @@
 namespace stoker {
 namespace {
 
-// The log of `prepare` or `train` has both parts of one of these near its start.
+// The log of `prepare`, `train` or `sweep` has both parts of one of these near its start.
 constexpr std::array<std::string_view, 2> kLogMarks[] = {
     {"\ntraining text:   ", "\nvalidation text: "},
     {"\ndocuments: ", "\ntext_bytes: "},
     {"\nmodel    ", " parameters: "},
+    {"\nsweep of ", "; its results go to "},
+    {"\n---\n", "\npaid_seconds: "},
     {"\n---\n", "\ntraining_seconds: "}};
 
 bool is_open_as(int descriptor, const std::string& path) {
@@ -32,7 +34,7 @@ bool is_open_as(int descriptor, const std::string& path) {
 bool holds_results(const std::string& folder) {
   const auto has = [&](const char* name) { return path_exists(join_path(folder, name)); };
   return RunFiles{folder}.holds_run() || (has("sweep.json") && has("results.tsv")) ||
-         (has("config.json") && has("model.safetensors"));
+         has("sagemaker.json") || (has("config.json") && has("model.safetensors"));
 }
 
 bool is_report(const std::string& path) {
