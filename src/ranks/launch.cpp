@@ -16,6 +16,7 @@
 #include "backend/machine.h"
 #include "core/error.h"
 #include "core/log.h"
+#include "ranks/gpu_choice.h"
 #include "ranks/rendezvous.h"
 
 namespace stoker {
@@ -137,13 +138,10 @@ std::unique_ptr<Device> open_device(const std::string& name, const Ranks& ranks)
   }
   if (name != "auto" && name != "cuda") return open_device(name);
   const int64_t gpus = std::ssize(inspect_gpus().cards);
-  // A scheduler may show each rank only the one GPU that is its own.
-  if (gpus == 0 || (gpus == 1 && place.copies == 1)) return open_device(name);
-  if (place.local_rank >= gpus || place.copies > gpus) {
-    fail_input("this host has {} ranks but {} GPUs; start one rank for each GPU", place.local_count,
-               gpus);
-  }
-  return open_device(fmt::format("cuda:{}", place.local_rank));
+  if (gpus == 0) return open_device(name);
+  const GpuChoice choice = choose_gpu(place, gpus);
+  if (!choice.warning.empty()) note("warning: {}", choice.warning);
+  return open_device(gpus == 1 ? name : fmt::format("cuda:{}", choice.index));
 }
 
 }  // namespace stoker

@@ -1,10 +1,14 @@
 #include "ranks/placement.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <charconv>
 #include <cstdlib>
 
 #include "core/error.h"
+#include "core/log.h"
 
 namespace stoker {
 namespace {
@@ -14,6 +18,7 @@ constexpr int64_t kDefaultTimeoutSeconds = 300;
 // Slurm's steps take ports from a range below those that Linux hands out.
 constexpr int64_t kFirstSlurmPort = 20000;
 constexpr int64_t kSlurmPorts = 9000;
+constexpr int64_t kInteractiveSlurmStep = 0xfffffffa;  // the shell that salloc may open
 
 std::string text_of(const char* variable) {
   const char* value = std::getenv(variable);
@@ -47,7 +52,24 @@ Placement from_mpirun() {
           Placement::Meeting::mpi};
 }
 
+// `srun -n 8 --pty bash` gives the shell of task 0 the variables of eight tasks. A second srun
+// inherits SLURM_PTY_PORT, and its tasks may be scripts; but only a command typed at a prompt has
+// both a terminal and a process group other than its task's.
+bool was_typed_in_slurm_shell() {
+  if (number_of("SLURM_STEP_ID", 0) == kInteractiveSlurmStep) return true;
+  if (text_of("SLURM_PTY_PORT").empty() || number_of("SLURM_PROCID", 0) != 0) return false;
+  const auto task = static_cast<pid_t>(number_of("SLURM_TASK_PID", 0));
+  const Descriptor terminal(open("/dev/tty", O_RDONLY | O_CLOEXEC));
+  return task == 0 || (terminal.number() >= 0 && getpgid(task) != getpgrp());
+}
+
 Placement from_srun() {
+  if (number_of("SLURM_STEP_NUM_TASKS", 1) > 1 && was_typed_in_slurm_shell()) {
+    note(
+        "this is an interactive Slurm shell, so its other tasks take no part; for several GPUs, "
+        "add --gpus N or put srun before the command");
+    return {};
+  }
   Placement place{number_of("SLURM_PROCID", 0), number_of("SLURM_STEP_NUM_TASKS", 1),
                   number_of("SLURM_LOCALID", 0)};
   const int64_t hosts = std::max<int64_t>(number_of("SLURM_STEP_NUM_NODES", 1), 1);

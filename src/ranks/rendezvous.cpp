@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "core/error.h"
+#include "core/log.h"
 
 namespace stoker {
 namespace {
@@ -15,6 +16,8 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::milliseconds kPause(10);
+constexpr std::chrono::seconds kSilentWait(3);
+constexpr const char* kEveryInterface = "0.0.0.0";
 constexpr size_t kMostStrangers = 256;
 constexpr size_t kMostNamed = 8;
 
@@ -40,9 +43,15 @@ std::string own_host_name() {
 }
 
 // A name may not resolve until its host has been up for a moment.
-Socket listen_when_known(const Address& address, Moment deadline) {
+Socket listen_when_known(const Placement& place, Moment deadline) {
+  const Address& address = place.address;
   while (!address.is_known() && Clock::now() < deadline) std::this_thread::sleep_for(50 * kPause);
-  return Socket::listen(address);
+  if (place.on_one_host() || !address.is_own_name_for_loopback()) return Socket::listen(address);
+  note(
+      "{} means loopback on this host, which other hosts cannot reach, so rank 0 listens on every "
+      "interface; to pick one, give its IP address",
+      address.host);
+  return Socket::listen({kEveryInterface, address.port});
 }
 
 std::string missing_ranks(const std::vector<Socket>& sockets) {
@@ -73,7 +82,7 @@ void admit(Socket caller, const Placement& place, std::vector<Socket>& sockets) 
 
 std::vector<Socket> wait_for_ranks(Placement place, Socket listener, Moment deadline) {
   if (place.address.host.empty()) place.address.host = own_host_name();
-  if (!listener) listener = listen_when_known(place.address, deadline);
+  if (!listener) listener = listen_when_known(place, deadline);
   place.address.port = listener.port();
   const bool by_folder = place.meeting == Placement::Meeting::folder;
   if (by_folder) {
@@ -84,8 +93,16 @@ std::vector<Socket> wait_for_ranks(Placement place, Socket listener, Moment dead
 
   std::vector<Socket> sockets(place.count);
   std::vector<Socket> callers;
+  Moment time_to_speak = Clock::now() + kSilentWait;
   while (!missing_ranks(sockets).empty() && Clock::now() < deadline) {
     std::this_thread::sleep_for(kPause);
+    if (Clock::now() > time_to_speak) {
+      time_to_speak = Moment::max();
+      note(
+          "of {} ranks, still waiting for {} at {}. If this process should train alone, a "
+          "launcher's variables have misled it: unset RANK and SLURM_STEP_NUM_TASKS",
+          place.count, missing_ranks(sockets), place.address.text());
+    }
     if (callers.size() > kMostStrangers) callers.erase(callers.begin());
     if (Socket caller = listener.accept()) callers.push_back(std::move(caller));
     for (Socket& caller : callers) {

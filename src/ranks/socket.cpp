@@ -1,5 +1,6 @@
 #include "ranks/socket.h"
 
+#include <arpa/inet.h>
 #include <fcntl.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
@@ -88,6 +89,15 @@ bool Address::is_known() const {
   } catch (const RunError&) {
     return false;
   }
+}
+
+bool Address::is_own_name_for_loopback() const {
+  const bool is_number = inet_addr(host.c_str()) != INADDR_NONE;
+  if (is_number || host.find("localhost") != std::string::npos) return false;
+  const std::shared_ptr<addrinfo> where = resolve(*this);
+  if (where->ai_family != AF_INET) return false;
+  const in_addr number = reinterpret_cast<const sockaddr_in*>(where->ai_addr)->sin_addr;
+  return ntohl(number.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
 }
 
 Socket::Socket(int number) : descriptor_(number) {

@@ -16,6 +16,10 @@ struct Address {
   static Address parse(const std::string& text);
   std::string text() const;
   bool is_known() const;  // whether the host can be looked up
+
+  // Whether it is a host's name that leads to loopback here, and so to another address elsewhere.
+  // Debian gives a host's own name the address 127.0.1.1.
+  bool is_own_name_for_loopback() const;
 };
 
 inline constexpr const char* kLoopback = "127.0.0.1";

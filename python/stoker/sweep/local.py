@@ -22,6 +22,8 @@ _LOG_FILE = "train.log"
 _POLL_SECONDS = 0.05
 _SECONDS_TO_SAVE = 100
 _PR_SET_PDEATHSIG = 1
+# A trial is one process. With these, it would wait for the other ranks of the sweep's own launch.
+_LAUNCHER_VARIABLES = {"RANK", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"}
 
 
 @dataclass
@@ -152,7 +154,8 @@ def visible_gpus() -> list[str]:
 
 
 def _environment(gpu: str | None) -> dict[str, str]:
-    return dict(os.environ) | ({} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu})
+    own = {name: value for name, value in os.environ.items() if name not in _LAUNCHER_VARIABLES}
+    return own | ({} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu})
 
 
 def _summary(folder: Path) -> dict[str, Any]:
