@@ -8,11 +8,13 @@
 #include <cstring>
 #include <optional>
 
+#include "config/settings.h"
 #include "core/error.h"
 #include "core/files.h"
 #include "core/json.h"
 #include "core/log.h"
 #include "core/run_files.h"
+#include "train/upload_markers.h"
 
 namespace stoker::cli {
 namespace {
@@ -20,6 +22,7 @@ namespace {
 constexpr int64_t kMaxJsonBytes = 1 << 20;
 constexpr int kRendezvousPort = 29600;
 constexpr const char* kHyperparameters = "input/config/hyperparameters.json";
+constexpr const char* kResources = "input/config/resourceconfig.json";
 constexpr const char* kRunFolder = "checkpoints";  // synced, and restored after an interruption
 
 std::string job_path(std::string_view relative) {
@@ -53,7 +56,7 @@ struct Hosts {
 };
 
 Hosts find_hosts() {
-  const std::string path = job_path("input/config/resourceconfig.json");
+  const std::string path = job_path(kResources);
   if (!path_exists(path)) return {};
   Json resources = read_object(path);
   Hosts hosts;
@@ -69,6 +72,17 @@ Hosts find_hosts() {
   return hosts;
 }
 
+// On a GPU instance, "auto" must not hide a broken driver behind hours of paid CPU time.
+bool needs_gpu(const std::vector<std::string>& settings) {
+  const std::string path = job_path(kResources);
+  if (!path_exists(path)) return false;
+  const std::string type = plain_text(read_object(path).value("current_instance_type", Json("")));
+  if (!type.starts_with("ml.g") && !type.starts_with("ml.p")) return false;
+  const Settings given = Settings::from_arguments(settings);
+  return !given.has("train.device") ||
+         given.toml().find(R"(train.device = "auto")") != std::string::npos;
+}
+
 struct Channels {
   std::string data;
   std::string init;
@@ -77,7 +91,8 @@ struct Channels {
 
 // A channel is always a folder, even when the user gave SageMaker a single file.
 std::optional<std::string> only_file(const std::string& folder) {
-  const std::vector<std::string> names = list_folder(folder);
+  std::vector<std::string> names = list_folder(folder);
+  std::erase_if(names, is_upload_marker);  // the channel may be an earlier job's checkpoints
   if (names.size() != 1 || is_folder(join_path(folder, names[0]))) return std::nullopt;
   return join_path(folder, names[0]);
 }
@@ -120,7 +135,8 @@ std::vector<std::string> train_command(const Hosts& hosts) {
          fmt::format("--rendezvous={}:{}", hosts.names.front(), kRendezvousPort)});
   }
   if (!channels.init.empty()) command.insert(command.end(), {"--init", channels.init});
-  if (!channels.config.empty()) command.push_back(channels.config);
+  std::vector<std::string> settings;
+  if (!channels.config.empty()) settings.push_back(channels.config);
   if (hyperparameters.contains("preset")) {
     const std::string preset = plain_text(hyperparameters["preset"]);
     if (!channels.config.empty()) {
@@ -128,7 +144,7 @@ std::vector<std::string> train_command(const Hosts& hosts) {
                  file_name(channels.config));
     }
     if (preset.starts_with('-')) fail_input("{}: '{}' is not a preset", path, preset);
-    command.push_back(preset);
+    settings.push_back(preset);
   }
   for (const auto& [key, value] : hyperparameters.items()) {
     if (key == "preset" || key.starts_with("sagemaker_") || key.starts_with("_tuning_")) continue;
@@ -140,8 +156,10 @@ std::vector<std::string> train_command(const Hosts& hosts) {
       fail_input("{}: '{}' is not 'preset', 'gpus' or a config key such as model.layers", path,
                  key);
     }
-    command.push_back(key + "=" + plain_text(value));
+    settings.push_back(key + "=" + plain_text(value));
   }
+  if (needs_gpu(settings)) settings.emplace_back("train.device=cuda");
+  command.insert(command.end(), settings.begin(), settings.end());
   return command;
 }
 

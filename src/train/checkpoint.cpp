@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "formats/json_view.h"
+#include "train/upload_markers.h"
 
 namespace stoker {
 namespace {
@@ -199,8 +200,10 @@ void CheckpointWriter::write_file(const CheckpointNotes& notes, const TensorSour
   write_safetensors(run_.checkpoint(notes.state.step), shapes, finite_source, metadata,
                     Seal::checksum);
 
-  const std::vector<std::string> paths = run_.checkpoints();
-  for (int64_t i = notes.config.checkpoint.keep; i < std::ssize(paths); ++i) remove_file(paths[i]);
+  const int64_t keep = notes.config.checkpoint.keep;
+  for (const std::string& spent : checkpoints_to_remove(run_.checkpoints(), keep)) {
+    remove_file(spent);
+  }
 }
 
 }  // namespace stoker

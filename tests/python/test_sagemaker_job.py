@@ -144,6 +144,62 @@ def test_instances_train_together(stoker, prose_shards, tmp_path):
     assert [path.name for path in roots[1].iterdir()] == ["input"]
 
 
+@pytest.mark.parametrize(
+    ("instance", "device", "trains"),
+    [
+        ("ml.g6e.xlarge", None, False),
+        ("ml.p5.48xlarge", "auto", False),
+        ("ml.g6e.xlarge", "cpu", True),
+        ("ml.c5.xlarge", None, True),
+    ],
+)
+def test_a_gpu_instance_never_falls_back_on_the_cpu(
+    stoker, prose_shards, tmp_path, instance, device, trains
+):
+    settings = SETTINGS | {"train.steps": 1, "train.device": device}
+    given = {key: value for key, value in settings.items() if value is not None}
+    environment = make_job(tmp_path, prose_shards, quoted(given)) | {"CUDA_VISIBLE_DEVICES": ""}
+    resources = {"current_host": "algo-1", "hosts": ["algo-1"], "current_instance_type": instance}
+    (tmp_path / "input/config/resourceconfig.json").write_text(json.dumps(resources))
+    stoker("train", env=environment, status=0 if trains else 2)
+    assert bool(losses(tmp_path / "checkpoints")) == trains
+    assert trains or "train.device=cuda" in (tmp_path / "output/failure").read_text()
+
+
+@pytest.mark.parametrize(
+    ("markers", "kept"),
+    [
+        ({}, [4]),
+        ({1: ["uploading"], 3: ["uploading", "uploaded"]}, [1, 3, 4]),
+        ({1: ["uploaded"], 2: ["uploaded"], 4: ["uploading"]}, [2, 4]),
+        ({3: ["uploading"]}, [2, 3, 4]),  # 2 came from S3
+        ({3: ["uploaded"], 4: ["uploading", "uploaded"]}, [4]),
+    ],
+)
+def test_a_checkpoint_stays_until_a_newer_one_is_on_s3(
+    stoker, prose_shards, tmp_path, markers, kept
+):
+    settings = SETTINGS | {"train.steps": 4, "checkpoint.every_steps": 1}
+    arguments = [f"{key}={value}" for key, value in settings.items()]
+    run = tmp_path / "checkpoints"
+    where = ("--data", prose_shards, "--out", run, "--stop-at", 3)
+    stoker("train", *arguments, *where, "checkpoint.keep=9")
+    for step, states in markers.items():
+        for state in states:
+            (run / f"checkpoints/step_{step:08}.safetensors.sagemaker-{state}").touch()
+    stoker("train", env=make_job(tmp_path, prose_shards, quoted(settings | {"checkpoint.keep": 1})))
+    assert sorted(int(path.stem[5:]) for path in run.glob("checkpoints/*.safetensors")) == kept
+
+
+def test_markers_in_a_channel_are_not_input(stoker, prose_shards, tmp_path):
+    environment = make_job(tmp_path, prose_shards, {key: str(SMALL[key]) for key in SMALL})
+    (tmp_path / "input/data/config").mkdir()
+    (tmp_path / "input/data/config/config.toml").write_text("train.steps = 2")
+    (tmp_path / "input/data/config/config.toml.sagemaker-uploaded").touch()
+    stoker("train", env=environment)
+    assert len(losses(tmp_path / "output/data")) == 2
+
+
 def test_what_would_be_wasted_is_refused(stoker, prose_shards, tmp_path):
     unused = make_job(tmp_path / "b", prose_shards, {})
     (tmp_path / "b/input/data/validation").mkdir()
