@@ -89,6 +89,10 @@ def overridden(base: Settings, changes: Settings) -> Settings:
     return {key: value for key, value in base.items() if key not in replaced} | changes
 
 
+def preset_of(settings: Settings) -> str:
+    return str(settings.get("preset", "tiny")).strip().lower()
+
+
 def value_text(value: Value) -> str:
     """The value in TOML. JSON spells these types the same way, but for leaving DEL unescaped."""
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -11,6 +11,7 @@ void add_bench_step(Command bench);
 void add_doctor(Command root);
 void add_eval(Command root);
 void add_export(Command root);
+void add_identify(Command root);
 void add_plan(Command root);
 void add_prepare(Command root);
 void add_sample(Command root);

@@ -15,6 +15,7 @@ void add_commands(Command root) {
   add_prepare(root);
   add_train(root);
   add_plan(root);
+  add_identify(root);
   add_eval(root);
   add_sample(root);
   add_export(root);

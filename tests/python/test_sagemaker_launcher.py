@@ -35,6 +35,7 @@ class ScriptedSageMaker:
         self.outcome = lambda hyperparameters: ("Completed", 1.5)
         self.on_look = lambda: None
         self.most_at_once = 0
+        self.build = "first"
 
     def create_training_job(self, **job):
         check_against_the_api(job)
@@ -67,7 +68,8 @@ class ScriptedSageMaker:
         if status == "Failed":
             job["FailureReason"] = "AlgorithmError: the loss is NaN"
         if status == "Completed":
-            summary = json.dumps({"format": 1, "val_bpb": score, "val_loss": score})
+            figures = {"format": 1, "val_bpb": score, "val_loss": score, "build": self.build}
+            summary = json.dumps(figures)
             self._upload(job, "output", {"./summary.json": summary, "../outside": "no"})
             self._upload(job, "model", {"model.safetensors": "weights"})
 
@@ -178,6 +180,35 @@ def test_a_budget_past_the_jobs_limit_is_pointed_out(capsys, budget, warns):
     assert ("raise --max-hours" in capsys.readouterr().err) == warns
 
 
+@pytest.mark.parametrize(
+    ("instance", "has_disks"),
+    [(name, True) for name in ("g5.xlarge", "g7e.2xlarge", "p4d.24xlarge", "r5d.large")]
+    + [(name, False) for name in ("c5.xlarge", "m7i-flex.large", "p3.2xlarge")],
+)
+def test_only_an_instance_without_disks_gets_a_volume(capsys, instance, has_disks):
+    flags = ("--instance", f"ml.{instance}", "--volume-gb", "900", "train.device=cpu")
+    assert train("--dry-run", *flags) == 0
+    printed = capsys.readouterr()
+    job = json.loads(printed.out)
+    check_against_the_api(job)
+    assert job["ResourceConfig"].get("VolumeSizeInGB") == (None if has_disks else 900)
+    assert ("--volume-gb is not used" in printed.err) == has_disks
+
+
+@pytest.mark.parametrize(
+    ("flags", "warns"),
+    [
+        ([], False),
+        (["train.device=cpu"], True),
+        (["--instance", "ml.g6e.12xlarge"], True),
+        (["--instance", "ml.g6e.12xlarge", "--gpus", "4"], False),
+    ],
+)
+def test_paying_for_an_idle_gpu_is_pointed_out(capsys, flags, warns):
+    assert train("--dry-run", *flags) == 0
+    assert ("you will pay for" in capsys.readouterr().err) == warns
+
+
 def test_a_config_is_read_as_train_reads_it(tmp_path, capsys):
     (tmp_path / "SMALL.TOML").write_text("[train]\ntokens = 2.5B\n", "utf-8-sig")
     arguments = ["SMALL.TOML", "Model.Width=0.25k", "--data", "prose.txt", "--out", "run", *FLAGS]
@@ -198,6 +229,38 @@ def test_a_run_is_submitted_once_and_collected(cloud, tmp_path, capsys):
     assert not list(tmp_path.rglob("outside"))
     with pytest.raises(InputError, match="another config or data"):
         train("model.layers=1")
+
+
+def test_an_earlier_job_is_not_taken_for_a_new_one(cloud, capsys):
+    assert train() == 0
+    assert "ended earlier" not in capsys.readouterr().err
+    assert train() == 0
+    assert "ended earlier" in capsys.readouterr().err
+    with pytest.raises(InputError, match=r"has --image registry\.example/stoker and"):
+        train("--image", "registry.example/stoker:new")
+
+
+def test_results_in_the_datas_folder_are_not_data(cloud):
+    for _ in range(2):
+        assert train("--data", ".") == 0
+    assert len(cloud.keys("stoker/data")) == len(cloud.sagemaker.requests) == 1
+
+
+def test_a_sweep_stops_for_other_data_or_a_rebuilt_image(cloud, tmp_path, prose):
+    assert sweep(tmp_path, "") == 0
+    grid = "[grid]\noptim.lr = [0.1]"
+    (tmp_path / "prose.txt").write_text(prose[20000:40000])
+    with pytest.raises(InputError, match="has changed since the sweep began"):
+        sweep(tmp_path, grid)
+    assert (len(cloud.sagemaker.requests), len(cloud.keys("stoker/data"))) == (3, 1)
+    (tmp_path / "prose.txt").write_text(prose[:20000])
+    cloud.sagemaker.build = "rebuilt"
+    with pytest.raises(InputError, match="another build of stoker"):
+        sweep(tmp_path, grid)
+    cloud.sagemaker.build = "first"
+    assert sweep(tmp_path, grid) == 0
+    set_aside, again = (job["CheckpointConfig"] for job in cloud.sagemaker.requests[3:])
+    assert set_aside != again
 
 
 def test_an_interrupted_launcher_finds_its_job_again(cloud, capsys):
@@ -240,6 +303,7 @@ def test_a_failed_job_is_billed_and_its_successor_has_its_checkpoints(
         (["--data", "none"], "there is no data at none"),
         (["--instance", "ml.g4dn.xlarge"], "without bf16"),
         (["--gpus", "2"], "has one GPU"),
+        (["--instance", "ml.c5.xlarge", "train.device=cuda"], "has no GPU"),
         (["model.layer=2"], "model.layer"),
         (["model.kv_heads=3"], "plan rejects"),
     ],

@@ -19,7 +19,10 @@ from stoker.settings import load_settings
 from stoker.sweep.command import add_sweep_arguments, load_spec
 from stoker.sweep.driver import Sweep
 from stoker.sweep.folder import BASELINE, locked, open_record
-from stoker.terminal import Parser
+from stoker.sweep.origin import OriginWatch, other_remote_build
+from stoker.terminal import Parser, note
+
+_VOLUME_GB = 100
 
 
 def main(arguments: list[str]) -> int:
@@ -40,7 +43,7 @@ def _train(options: argparse.Namespace, later_words: list[str]) -> int:
     settings = load_settings([*map(expanded, options.config + later_words)], Path())
     target = _target(options, options.max_hours * 60)
     check_target(target, settings)
-    data = locate_data(options.data, target)
+    data = locate_data(options.data, target, options.out)
     if refusal := instance_refusal(target, settings, options.data):
         raise InputError(f"plan rejects this config for {target.instance}: {refusal}")
     if options.dry_run:
@@ -62,7 +65,7 @@ def _sweep(options: argparse.Namespace) -> int:
     spec = load_spec(options.file)
     target = _target(options, min(options.max_hours * 60, spec.limits.trial_minutes))
     check_target(target, spec.base)
-    data = locate_data(spec.data, target)
+    data = locate_data(spec.data, target, options.out)
     if options.dry_run:
         record = open_record(spec, options.out)
         for candidate in (BASELINE, *spec.fixed_candidates()):
@@ -72,12 +75,14 @@ def _sweep(options: argparse.Namespace) -> int:
         return 0
     with locked(options.out):
         record = open_record(spec, options.out, options.retry_crashes)
+        if data.uploads:
+            OriginWatch(record, options.out, trains_here=False).begin()
         slots = options.parallel
         account = _ready_account(options.region, target, data, slots)
         runner = SpotRunner(
             account, target, record.token, spec.data, data.uri, slots, fetches_models=False
         )
-        return Sweep(spec, record, options.out, runner).run()
+        return Sweep(spec, record, options.out, runner, lambda: other_remote_build(record)).run()
 
 
 def _ready_account(region: str | None, target: Target, data: Data, jobs_at_once: int) -> Account:
@@ -99,17 +104,20 @@ def _target(options: argparse.Namespace, run_minutes: float) -> Target:
     bucket, _, prefix = options.bucket.removeprefix("s3://").partition("/")
     if not re.fullmatch(r"[a-z0-9][a-z0-9.-]+[a-z0-9]", bucket):
         raise InputError(f"--bucket {options.bucket} should look like NAME or s3://NAME/PREFIX")
-    return Target(
+    target = Target(
         image=options.image,
         role=options.role,
         bucket=bucket,
         prefix=prefix or "stoker",
         instance=options.instance,
-        volume_gb=options.volume_gb,
+        volume_gb=options.volume_gb or _VOLUME_GB,
         run_seconds=max(round(run_minutes * 60), 1),
         wait_seconds=round(options.wait_hours * 3600),
         gpus=options.gpus,
     )
+    if options.volume_gb and target.has_own_disks:
+        note(f"warning: --volume-gb is not used, since {target.instance} has disks of its own")
+    return target
 
 
 def _hours(text: str) -> float:
@@ -148,7 +156,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--instance", required=True, help="such as ml.g6e.xlarge")
         add("--gpus", type=_count, default=1, help="of the instance's, for each job (default 1)")
         add("--region", help="default: that of your AWS profile")
-        add("--volume-gb", type=_count, default=100, help="disk for a job (default 100)")
+        add("--volume-gb", type=_count, help=f"for an instance with no disk (default {_VOLUME_GB})")
         add("--max-hours", type=_hours, default=24, help="a job's running time (default 24)")
         add("--wait-hours", type=_hours, default=6, help="waiting for capacity (default 6)")
         add("--dry-run", action="store_true", help="print the requests, and contact nobody")

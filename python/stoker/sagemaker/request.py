@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
@@ -12,7 +13,10 @@ from stoker.terminal import note
 
 if TYPE_CHECKING:
     from mypy_boto3_sagemaker.literals import TrainingInstanceTypeType
-    from mypy_boto3_sagemaker.type_defs import CreateTrainingJobRequestTypeDef
+    from mypy_boto3_sagemaker.type_defs import (
+        CreateTrainingJobRequestTypeDef,
+        ResourceConfigTypeDef,
+    )
 
 _METRICS = ("val_bpb", "val_loss", "tokens_per_second", "mfu_percent", "peak_vram_mb")
 _MOST_HYPERPARAMETERS = 100
@@ -30,6 +34,7 @@ _GPU_OF_FAMILY = {
 }
 _SIZES_WITH_ONE_GPU = ("xlarge", "2xlarge", "4xlarge", "8xlarge", "16xlarge")  # in those above
 _FAMILIES_WITHOUT_BF16 = ("g4dn", "p2", "p3", "p3dn")
+_FAMILY_WITH_DISKS = re.compile(r"(g|p(?![23]$)|trn|[a-z]\d+[a-z]*d).*")
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,15 @@ class Target:
         """The instance's card under the name that `plan --gpu` takes, if we know it."""
         return _GPU_OF_FAMILY.get(self.instance.split(".")[1])
 
+    @property
+    def has_gpus(self) -> bool:
+        return self.instance.startswith(("ml.g", "ml.p"))
+
+    @property
+    def has_own_disks(self) -> bool:
+        """Whether it has NVMe disks, which SageMaker then uses whole in place of a volume."""
+        return _FAMILY_WITH_DISKS.fullmatch(self.instance.split(".")[1]) is not None
+
 
 def check_target(target: Target, settings: Settings) -> None:
     """Refuses a job that would fail only after its instance had started."""
@@ -67,11 +81,25 @@ def check_target(target: Target, settings: Settings) -> None:
         )
     if target.gpu and size in _SIZES_WITH_ONE_GPU and target.gpus > 1:
         raise InputError(f"--gpus {target.gpus}: {target.instance} has one GPU; use a larger size")
+    _check_device(target, str(settings.get("train.device", "auto")))
     if (figure(settings, "train.seconds") or 0) >= target.run_seconds:
         note(
             f"warning: train.seconds is more than a job's limit of {target.run_seconds} s, "
             "so the job will be stopped early; raise --max-hours"
         )
+
+
+def _check_device(target: Target, device: str) -> None:
+    size = target.instance.split(".")[2]
+    if not target.has_gpus:
+        if device.startswith("cuda"):
+            raise InputError(
+                f"train.device={device}: {target.instance} has no GPU; try ml.g6e.xlarge"
+            )
+    elif device == "cpu":
+        note(f"warning: train.device is cpu, and you will pay for the GPU of {target.instance}")
+    elif target.gpu and size not in _SIZES_WITH_ONE_GPU and target.gpus == 1:
+        note(f"warning: you will pay for all GPUs of {target.instance} and use one; see --gpus")
 
 
 def job_name(run: str, attempt: int) -> str:
@@ -89,6 +117,12 @@ def training_request(
             f"the config sets {len(settings)} keys and SageMaker takes {_MOST_HYPERPARAMETERS}; "
             "start from a preset and set only what differs"
         )
+    resources: ResourceConfigTypeDef = {
+        "InstanceType": cast("TrainingInstanceTypeType", target.instance),
+        "InstanceCount": 1,
+    }
+    if not target.has_own_disks:
+        resources["VolumeSizeInGB"] = target.volume_gb
     return {
         "TrainingJobName": job_name(run, attempt),
         "RoleArn": target.role,
@@ -117,11 +151,7 @@ def training_request(
             "S3Uri": target.uri("checkpoints", run) + "/",
             "LocalPath": "/opt/ml/checkpoints",
         },
-        "ResourceConfig": {
-            "InstanceType": cast("TrainingInstanceTypeType", target.instance),
-            "InstanceCount": 1,
-            "VolumeSizeInGB": target.volume_gb,
-        },
+        "ResourceConfig": resources,
         "EnableManagedSpotTraining": True,
         "StoppingCondition": {
             "MaxRuntimeInSeconds": target.run_seconds,

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from botocore.exceptions import ClientError
 
+from stoker.errors import InputError
 from stoker.runs import read_summary
 from stoker.sagemaker.account import Account, error_code
 from stoker.sagemaker.request import Target, job_name, training_request
@@ -81,7 +82,7 @@ class SpotRunner:
         return instance_refusal(self.target, settings, self.data)
 
     def start(self, trial: Trial, settings: Settings, folder: Path) -> None:
-        run = run_name(self.token, trial.name)
+        run = run_name(self.token, trial.name + (f"-r{trial.restarts}" if trial.restarts else ""))
         earlier = (self._describe(job_name(run, attempt)) for attempt in range(trial.attempt))
         earlier_seconds = sum(_billed_seconds(found) for found in earlier if found)
         while (found := self._describe(job_name(run, trial.attempt))) is not None:
@@ -92,6 +93,12 @@ class SpotRunner:
                 trial.attempt += 1
             else:
                 break
+        if found is not None and found["TrainingJobStatus"] != "Failed":
+            self._refuse_other_target(found)
+        if found is not None and found["TrainingJobStatus"] in _ENDED:
+            note(
+                f"  {found['TrainingJobName']} ended earlier; collecting it, and submitting no job"
+            )
         if found is None:
             request = training_request(self.target, run, trial.attempt, settings, self.data_uri)
             self.account.sagemaker.create_training_job(**request)
@@ -125,6 +132,16 @@ class SpotRunner:
             note(
                 f"{job.name} goes on running; the same command collects it, and "
                 f"`aws sagemaker stop-training-job --training-job-name {job.name}` ends it"
+            )
+
+    def _refuse_other_target(self, found: Description) -> None:
+        """Its result would be taken for that of the image or the instance that is asked for now."""
+        image = found["AlgorithmSpecification"]["TrainingImage"]
+        instance = found["ResourceConfig"]["InstanceType"]
+        if (image, instance) != (self.target.image, self.target.instance):
+            raise InputError(
+                f"the job {found['TrainingJobName']} of this --out has --image {image} and "
+                f"--instance {instance}; give those to collect it, or use a new --out"
             )
 
     def _describe(self, name: str) -> Description | None:

@@ -21,13 +21,13 @@ class Data:
     uploads: dict[str, Path]  # by object key; empty for data that is on S3 already
 
 
-def locate_data(data: str, target: Target) -> Data:
+def locate_data(data: str, target: Target, out: Path | None = None) -> Data:
     """Local data goes under a digest of its contents, so new files never mix with old ones."""
     if data.startswith("s3://"):
         # Without the slash, the prefix data/v1 would take in data/v10 too.
         return Data(data.rstrip("/") + "/", {})
     path = Path(data)
-    files = {path.name: path} if path.is_file() else _files_under(path)
+    files = {path.name: path} if path.is_file() else _files_under(path, out)
     if not files:
         raise InputError(f"there is no data at {data}; name a folder, a file or an s3:// folder")
     digest = hashlib.sha256()
@@ -41,8 +41,12 @@ def locate_data(data: str, target: Target) -> Data:
     return Data(target.uri(*folder) + "/", uploads)
 
 
-def _files_under(folder: Path) -> dict[str, Path]:
-    names = sorted(file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
+def _files_under(folder: Path, out: Path | None) -> dict[str, Path]:
+    """Results are no data, even if --out lies in the data's folder."""
+    files = [file for file in folder.rglob("*") if file.is_file()]
+    if out is not None and folder.resolve() in out.resolve().parents:
+        files = [file for file in files if out.resolve() not in file.resolve().parents]
+    names = sorted(file.relative_to(folder) for file in files)
     visible = (name for name in names if not any(part.startswith(".") for part in name.parts))
     return {name.as_posix(): folder / name for name in visible}
 

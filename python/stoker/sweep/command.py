@@ -9,8 +9,9 @@ from stoker.settings import check_key_names, overridden
 from stoker.sweep.driver import Sweep
 from stoker.sweep.folder import BASELINE, locked, open_record
 from stoker.sweep.local import LocalRunner
+from stoker.sweep.origin import OriginWatch
 from stoker.sweep.spec import Spec, read_spec
-from stoker.terminal import Parser, one_line
+from stoker.terminal import Parser, note, one_line
 
 
 def main(arguments: list[str]) -> int:
@@ -24,9 +25,13 @@ def main(arguments: list[str]) -> int:
     spec = load_spec(options.file)
     if options.dry_run:
         return _plan_all(spec)
+    # `prepare` knows the log by this line, and skips it if it lies among the texts.
+    note(f"sweep of {options.file}; its results go to {options.out}")
     with locked(options.out) as lock:
         record = open_record(spec, options.out, options.retry_crashes)
-        return Sweep(spec, record, options.out, LocalRunner(spec, lock)).run()
+        runner, origin = LocalRunner(spec, lock), OriginWatch(record, options.out)
+        origin.begin()
+        return Sweep(spec, record, options.out, runner, origin.change).run()
 
 
 def add_sweep_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 import signal
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from stoker.errors import InputError, RunError
 from stoker.runs import figure
 from stoker.sweep.combine import next_combination
 from stoker.sweep.judge import Standings, Status, Verdict, judge
+from stoker.sweep.origin import builds, mismatch
 from stoker.sweep.record import Record, State, Trial, trial_folder
 from stoker.sweep.results import write_results
 from stoker.sweep.runner import Runner
@@ -22,7 +23,18 @@ _REJECTIONS_IN_A_ROW = 100  # these are free, so no limit would end a search of 
 
 
 class Sweep:
-    def __init__(self, spec: Spec, record: Record, folder: Path, runner: Runner) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        record: Record,
+        folder: Path,
+        runner: Runner,
+        change: Callable[[], str | None] = lambda: None,
+    ) -> None:
+        """`change` tells what has happened, if anything, that makes new trials incomparable."""
+        self._change = change
+        self._builds = builds(record)
+        self._started_a_trial = False
         self._spec = spec
         self._record = record
         self._folder = folder
@@ -49,6 +61,8 @@ class Sweep:
             note("stopped; the same command goes on from here")
         elif self._limit_reached:
             note(f"reached the limit on {self._limit_reached}; raise it and run again to go on")
+        if not self._started_a_trial and self._record.finished:
+            note(f"no trial ran: these are earlier results, from {self._folder}")
         self._print_summary(standings)
         return 128 + signals[0] if signals else 0
 
@@ -66,7 +80,7 @@ class Sweep:
         """Returns whether the sweep may go on."""
         while not signals:
             ended = self._runner.poll()
-            self._raise_if_data_changed(ended)
+            self._raise_if_incomparable(ended)
             for trial in ended:
                 if signals and trial.failed:  # a shutdown signals the sweep and its trials at once
                     trial.retry()
@@ -109,6 +123,7 @@ class Sweep:
             trial.state, trial.reason = State.REJECTED, refusal
         self._save()
         if refusal is None:
+            self._started_a_trial = True
             self._runner.start(trial, settings, trial_folder(self._folder, trial))
         return True
 
@@ -182,17 +197,21 @@ class Sweep:
         spending = "" if cost is None else f", ${cost:.4f} (${total:.4f} so far)"
         note(f"  trial {trial.name}: {outcome} after {trial.seconds:.1f} s{spending}")
 
-    def _raise_if_data_changed(self, ended: list[Trial]) -> None:
-        done = [trial for trial in self._record.trials.values() if trial.state is State.DONE]
-        # Raw text gives other tokens for each vocabulary, so each may have a hash of its own.
-        hashes = {(trial.summary.get("vocab"), trial.summary.get("data_hash")) for trial in done}
-        if len(hashes) > len({vocab for vocab, _ in hashes}):
-            for trial in ended:
-                trial.finish(trial.summary, "the data differs from that of earlier trials")
-            raise InputError(
-                f"{self._spec.data} has changed since the sweep began, so scores cannot be "
-                "compared; restore it or use a new --out"
+    def _raise_if_incomparable(self, ended: list[Trial]) -> None:
+        if not ended:
+            return
+        if change := self._change() or mismatch(self._record, ended):
+            suspects = [*ended, *self._runner.running]
+            self._runner.stop()
+            for trial in suspects:
+                trial.set_aside("it could not be compared with earlier trials", self._folder)
+            raise InputError(change)
+        if self._builds and builds(self._record) - self._builds:
+            note(
+                "warning: stoker was rebuilt since earlier trials. The model is the same, but a "
+                "change to the optimizer or to the speed would count as a candidate's doing"
             )
+        self._builds = builds(self._record)
 
     def _raise_if_baseline_failed(self, standings: Standings) -> None:
         baseline = standings.verdicts[0]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from stoker.errors import InputError
 from stoker.settings import PRICE_KEY
-from stoker.sweep.record import RECORD_FILE, Record, State, load_record
+from stoker.sweep.record import RECORD_FILE, Record, load_record
 from stoker.sweep.results import BEST_FILE, TABLE_FILE
 from stoker.sweep.spec import Candidate, Mode, Spec
 
@@ -60,20 +60,21 @@ def open_record(spec: Spec, folder: Path, retry_crashes: bool = False) -> Record
         )
     record.mode = spec.mode or record.mode
     if differences := _differences(record, spec):
-        if any(trial.state is State.DONE for trial in record.trials.values()):
+        if record.finished:
             raise InputError(
                 f"{folder} holds a sweep with another {', '.join(differences)}, "
                 "so its scores cannot be compared; undo the change or use a new --out"
             )
-        record.candidates, retry_crashes = [BASELINE], True
+        record.candidates, record.origin, retry_crashes = [BASELINE], None, True
     record.base, record.data, record.noise = spec.base, spec.data, spec.noise
     reworded = {record.proposal(candidate): candidate for candidate in reversed(spec.listed)}
     record.candidates[1:] = [
         reworded.get(record.proposal(candidate), candidate) for candidate in record.candidates[1:]
     ]
     # Nothing can be judged without the baseline, so it always gets another chance.
-    for trial in record.trials.values() if retry_crashes else record.trials_of(BASELINE):
-        if trial is not None and trial.failed:
+    baseline = record.trials_of(BASELINE)
+    for trial in record.trials.values():
+        if trial.failed and (retry_crashes or trial.is_set_aside or trial in baseline):
             trial.retry()
     return record
 
@@ -82,4 +83,6 @@ def _differences(record: Record, spec: Spec) -> list[str]:
     keys = sorted((record.base.keys() | spec.base.keys()) - {PRICE_KEY})
     # Compared as text, because 1 and 1.0 give trials different names.
     changed = [key for key in keys if repr(record.base.get(key)) != repr(spec.base.get(key))]
-    return changed + (["data"] if record.data != spec.data else [])
+    # Local data may have moved, and is told by its contents.
+    on_s3 = record.data.startswith("s3://") or spec.data.startswith("s3://")
+    return changed + (["data"] if on_s3 and record.data != spec.data else [])

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import shutil
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -10,13 +11,15 @@ from typing import Any
 from stoker.errors import InputError
 from stoker.files import read_json_object, write_atomically
 from stoker.runs import figure
-from stoker.settings import PRICE_KEY, SEED_KEY, Settings, fingerprint, overridden
+from stoker.settings import PRICE_KEY, SEED_KEY, Settings, fingerprint, overridden, preset_of
 from stoker.sweep.spec import Candidate, Mode, Noise, Source
 
 RECORD_FILE = "sweep.json"
 _FORMAT = 3
 # Format 1's trials ran with these defaults, and new trials must be comparable with them.
 _FORMAT_1_DEFAULTS: Settings = {"train.precision": "auto", "train.fp8_head": False}
+
+_SET_ASIDE = "set aside: "
 
 
 class State(StrEnum):
@@ -36,6 +39,11 @@ class Trial:
     seconds: float = 0.0  # paid for, over all attempts
     attempt: int = 0
     summary: dict[str, Any] = field(default_factory=dict)
+    restarts: int = 0  # how often it was set aside, and began again from nothing
+
+    @property
+    def is_set_aside(self) -> bool:
+        return self.reason.startswith(_SET_ASIDE)
 
     @property
     def failed(self) -> bool:
@@ -53,6 +61,22 @@ class Trial:
         self.state, self.reason, self.summary = State.UNFINISHED, "", {}
         self.attempt += 1
 
+    def set_aside(self, why: str, sweep_folder: Path) -> None:
+        """Drops work that cannot be compared, which a retry would otherwise resume or report."""
+        shutil.rmtree(trial_folder(sweep_folder, self), ignore_errors=True)
+        self.finish({}, _SET_ASIDE + why)
+        self.restarts += 1
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What the baseline trains, as `stoker identify` tells it. None is not known."""
+
+    data_hash: str
+    tokenizer_hash: str | None  # empty for data with no tokenizer
+    model_hash: str | None
+    settings: Settings  # every key, with the preset's defaults
+
 
 @dataclass
 class Record:
@@ -66,6 +90,7 @@ class Record:
     # For each preset whose defaults have changed since the sweep began, the earlier ones.
     kept_defaults: dict[str, Settings] = field(default_factory=dict)
     mode: Mode = Mode.COMPARE
+    origin: Origin | None = None
 
     def proposal(self, candidate: Candidate) -> str:
         """Equal for two candidates that ask the same question."""
@@ -88,18 +113,20 @@ class Record:
 
     def settings_with(self, changes: Settings) -> Settings:
         settings = overridden(self.base, changes)
-        preset = str(settings.get("preset", "tiny")).strip().lower()
-        return self.kept_defaults.get(preset, {}) | settings
+        return overridden(self.kept_defaults.get(preset_of(settings), {}), settings)
 
     def trials_of(self, candidate: Candidate) -> list[Trial | None]:
         commit = self.commit(candidate)
         return [self.trials.get(f"{commit}-{repeat}") for repeat in range(self.noise.seeds)]
 
     @property
+    def finished(self) -> list[Trial]:
+        return [trial for trial in self.trials.values() if trial.state is State.DONE]
+
+    @property
     def metric(self) -> str:
         """Bits per byte, or the loss for data that has no tokenizer."""
-        done = (trial for trial in self.trials.values() if trial.state is State.DONE)
-        has_bytes = all(figure(trial.summary, "val_bpb") is not None for trial in done)
+        has_bytes = all(figure(trial.summary, "val_bpb") is not None for trial in self.finished)
         return "val_bpb" if has_bytes else "val_loss"
 
     @property
@@ -132,6 +159,8 @@ def load_record(folder: Path) -> Record:
     try:
         contents["noise"] = Noise(**contents["noise"])
         contents["mode"] = Mode(contents["mode"])
+        if contents.get("origin") is not None:
+            contents["origin"] = Origin(**contents["origin"])
         contents["candidates"] = [
             Candidate(**fields | {"source": Source(fields.get("source", Source.LIST))})
             for fields in contents["candidates"]
