@@ -12,7 +12,7 @@ from stoker.errors import InputError
 
 _MOST_LINES_ABOVE = 20
 _MOST_CELL_CHARACTERS = 1 << 27
-_DELIMITERS = {"csv": ",;\t|", "tsv": "\t", "raw-tsv": "\t"}
+_DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|", "raw-tsv": "\t"}
 
 
 def read_cells(lines: Iterable[str], name: str, form: str, column: str) -> Iterator[str | None]:
@@ -26,12 +26,13 @@ def read_cells(lines: Iterable[str], name: str, form: str, column: str) -> Itera
         itertools.chain(start[above + 1 :], lines),
         delimiter=delimiter,
         quoting=csv.QUOTE_NONE if form == "raw-tsv" else csv.QUOTE_MINIMAL,
+        skipinitialspace=start[above].count(delimiter + " ") >= max(len(header) - 1, 1),
         strict=True,
     )
     line = above + 2
     try:
         for row in rows:
-            if any(row) and not _repeats(header, row):
+            if any(map(str.strip, row)) and not _repeats(header, row):
                 if len(row) < len(header) or any(row[len(header) :]):
                     raise csv.Error(f"the row has {len(row)} cells and the header {len(header)}")
                 yield row[index] or None
@@ -67,7 +68,8 @@ def _find_header(start: list[str], name: str, form: str, column: str) -> tuple[i
 
 def _cells_of(line: str, delimiter: str) -> list[str]:
     """The names in a header, without the empty cells that a spreadsheet adds after them."""
-    cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])]
+    rows = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+    cells = [cell.strip() for cell in next(rows, [])]
     while cells and not cells[-1]:
         cells.pop()
     return cells

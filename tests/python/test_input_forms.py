@@ -155,7 +155,10 @@ TABLES = {
     "quoted.csv": table(quoting=csv.QUOTE_ALL),
     "semicolons.CSV": b"\xef\xbb\xbfsep=;\r\n"
     + table(delimiter=";").replace("\n", "\r\n").encode(),
-    "titled.csv": "Our texts,,\n\n" + table(column=" Text") + ",,\n\n",
+    "titled.csv": "Our texts,,\n\n" + table(column=" Text") + ",,\n  \n",
+    "spaced.csv": "id, text\n"
+    + "".join(f'1, "{t.replace(chr(34), chr(34) * 2)}"\n' for t in TEXTS),
+    "commas.tsv": table(),
     "joined.csv": table(TEXTS[:2]) + "\ufeff" + table(TEXTS[2:]),
     "wide.tsv": table(delimiter="\t").encode("utf-16"),
     "packed.csv.gz": gzip.compress(table().encode()),

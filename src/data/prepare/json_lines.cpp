@@ -172,7 +172,8 @@ class RecordReader {
     }
     if (error == simdjson::STRING_ERROR) fail_expecting("an escape such as \\n, \\\\ or \\u00e9");
     if (error != simdjson::SUCCESS) {
-      fail_expecting("keys in double quotes, each with a colon and a value, and commas between");
+      fail_expecting(
+          "keys in double quotes, each with a colon and a value, and commas only between them");
     }
     return fields;
   }
