@@ -8,6 +8,7 @@
 #include "core/log.h"
 #include "core/text.h"
 #include "data/manifest.h"
+#include "data/mixed_dataset.h"
 #include "data/prepare/text_cache.h"
 
 namespace stoker {
@@ -114,6 +115,16 @@ Dataset open_folder(const std::string& folder) {
 
 }  // namespace
 
+Split Split::source(size_t index) const {
+  const Mixture::Source& source = mixture->sources.at(index);
+  return {tokens.part(source.first, source.tokens), packed_context};
+}
+
+std::string only_match(const std::string& pattern) {
+  const std::vector<std::string> matches = expand_pattern(pattern);
+  return matches.size() == 1 ? matches[0] : pattern;
+}
+
 bool is_data_folder(const std::string& path) {
   return is_folder(path) &&
          (path_exists(join_path(path, kManifestName)) || any_has_role(files_ending(".bin", path)) ||
@@ -131,13 +142,14 @@ std::string data_hash(const Split& train, const Split& val) {
 
 Dataset Dataset::open(const std::string& path, const std::optional<Tokenizer>& text_tokenizer,
                       std::optional<int64_t> text_vocab) {
-  const std::vector<std::string> matches = expand_pattern(path);
-  const std::string& only = matches.size() == 1 ? matches[0] : path;
+  const std::string only = only_match(path);
+  if (const auto plan = find_mixture_plan(only))
+    return open_mixture(*plan, text_tokenizer, text_vocab);
   if (is_data_folder(only)) return open_folder(only);
   if (shard_role(file_name(only)) != ShardRole::none && is_regular_file(only)) {
     fail_input("{} is one shard; give its folder, {}", only, parent_folder(only));
   }
-  return open_text(path, text_tokenizer, text_vocab);
+  return open_text({path}, text_tokenizer, text_vocab);
 }
 
 Dataset Dataset::open_shards(const std::string& train_pattern, const std::string& val_pattern) {
@@ -151,8 +163,13 @@ Dataset Dataset::open_shards(const std::string& train_pattern, const std::string
 }
 
 void Dataset::limit_ids(int64_t vocab) {
-  train.tokens.limit_ids(vocab);
-  val.tokens.limit_ids(vocab);
+  for (Split* split : {&train, &val}) {
+    split->tokens.limit_ids(vocab);
+    // The check at once covers a stream's start, so each source gets its own.
+    for (size_t i = 1; split->mixture && i < split->mixture->sources.size(); ++i) {
+      split->source(i).tokens.limit_ids(vocab);
+    }
+  }
 }
 
 }  // namespace stoker

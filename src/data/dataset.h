@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "data/mixture.h"
 #include "data/shard_names.h"
 #include "data/shards.h"
 #include "data/tokenizer.h"
@@ -14,7 +16,11 @@ namespace stoker {
 // The training or the validation tokens.
 struct Split {
   TokenStream tokens;
-  int64_t packed_context = 0;  // T, if the tokens were packed into rows of T + 1
+  int64_t packed_context = 0;              // T, if the tokens were packed into rows of T + 1
+  std::shared_ptr<const Mixture> mixture;  // null for data from one source
+
+  // One source of the mixture.
+  Split source(size_t index) const;
 };
 
 // Everything that a run reads. Either split may be empty; a Loader refuses an empty one.
@@ -30,9 +36,9 @@ struct Dataset {
   // Changes with the tokens and their packing, and not with names or dates.
   std::string hash;
 
-  // `path` is a data folder, or anything that `stoker prepare` reads. That is prepared into
-  // cache_folder() first, with `text_tokenizer` if given, and otherwise with one trained on it, of
-  // `text_vocab` tokens or the default number.
+  // `path` is a data folder, a mixture, or anything that `stoker prepare` reads. That is prepared
+  // into cache_folder() first, with `text_tokenizer` if given, and otherwise with one trained on
+  // it, of `text_vocab` tokens or the default number.
   static Dataset open(const std::string& path,
                       const std::optional<Tokenizer>& text_tokenizer = std::nullopt,
                       std::optional<int64_t> text_vocab = std::nullopt);
@@ -43,6 +49,9 @@ struct Dataset {
   // Call this with the model's vocabulary before reading; see TokenStream::limit_ids.
   void limit_ids(int64_t vocab);
 };
+
+// The one path that a pattern such as ~/data matches, or else the pattern.
+std::string only_match(const std::string& pattern);
 
 // Whether it holds shards or `prepare`'s record of them.
 bool is_data_folder(const std::string& path);

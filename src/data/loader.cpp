@@ -31,7 +31,7 @@ int64_t permute(int64_t index, int64_t count, uint64_t key) {
 }  // namespace
 
 Loader::Loader(Split split, int64_t context, RowOrder order, uint64_t seed)
-    : tokens_(std::move(split.tokens)),
+    : tokens_(split.tokens),
       context_(context),
       stride_(split.packed_context > 0 ? context + 1 : context),
       order_(order),
@@ -46,27 +46,39 @@ Loader::Loader(Split split, int64_t context, RowOrder order, uint64_t seed)
         "again with --pack {1}",
         split.packed_context, context);
   }
+  if (!split.mixture) return;
+  dealer_.emplace(split.mixture->stages, context);
+  for (size_t i = 0; i < split.mixture->sources.size(); ++i)
+    sources_.push_back(split.source(i).tokens);
 }
 
-int64_t Loader::first_token(int64_t row) const {
+Loader::Place Loader::find(int64_t row) const {
+  if (!dealer_) return {tokens_, first_token(row, tokens_.size())};
+  const auto [source, number] = dealer_->deal(row);
+  if (sources_[source].empty()) fail_run("a source of the mixture has no tokens in this split");
+  return {sources_[source], first_token(number, sources_[source].size())};
+}
+
+int64_t Loader::first_token(int64_t row, int64_t tokens) const {
   if (order_ == RowOrder::sequential) return row * stride_;
   // An epoch has the rows that start inside it.
-  const int64_t epoch = row * stride_ / tokens_.size();
-  const int64_t begin = ceil_div(epoch * tokens_.size(), stride_);
-  const int64_t end = ceil_div((epoch + 1) * tokens_.size(), stride_);
+  const int64_t epoch = row * stride_ / tokens;
+  const int64_t begin = ceil_div(epoch * tokens, stride_);
+  const int64_t end = ceil_div((epoch + 1) * tokens, stride_);
   return (begin + permute(row - begin, end - begin, Random(seed_ + epoch).next())) * stride_;
 }
 
 void Loader::read_row(int64_t row, std::span<int32_t> tokens) const {
-  tokens_.read(first_token(row), tokens.first(context_ + 1));
+  const Place place = find(row);
+  place.tokens.read(place.first, tokens.first(context_ + 1));
 }
 
 void Loader::read_batch(int64_t first_row, std::span<int32_t> inputs,
                         std::span<int32_t> targets) const {
   for (int64_t row = 0; row < std::ssize(inputs) / context_; ++row) {
-    const int64_t first = first_token(first_row + row);
-    tokens_.read(first, inputs.subspan(row * context_, context_));
-    tokens_.read(first + 1, targets.subspan(row * context_, context_));
+    const auto [tokens, first] = find(first_row + row);
+    tokens.read(first, inputs.subspan(row * context_, context_));
+    tokens.read(first + 1, targets.subspan(row * context_, context_));
   }
 }
 

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
+#include <vector>
 
 #include "data/dataset.h"
 
@@ -14,7 +16,8 @@ enum class RowOrder : uint8_t { shuffled, sequential };
 //
 // In sequential order, row r is tokens r*T to r*T + T of the split repeated end to end, so each
 // token is a target once an epoch however short the split is. Shuffled order permutes each epoch's
-// rows. Packed rows share no token with the next.
+// rows. Packed rows share no token with the next. In a mixture, each source gives its own rows in
+// that way, and goes through its epochs at its own pace.
 class Loader {
  public:
   Loader(Split split, int64_t context, RowOrder order, uint64_t seed = 0);
@@ -36,13 +39,21 @@ class Loader {
   double epochs(int64_t rows) const;
 
  private:
-  int64_t first_token(int64_t row) const;
+  struct Place {
+    const TokenStream& tokens;
+    int64_t first;
+  };
+
+  Place find(int64_t row) const;
+  int64_t first_token(int64_t row, int64_t tokens) const;
 
   TokenStream tokens_;
   int64_t context_;
   int64_t stride_;
   RowOrder order_;
   uint64_t seed_;
+  std::optional<RowDealer> dealer_;
+  std::vector<TokenStream> sources_;
 };
 
 }  // namespace stoker

@@ -97,6 +97,21 @@ TokenStream::TokenStream(const std::vector<std::string>& paths, const ShardOptio
   }
 }
 
+void TokenStream::append(const TokenStream& other) {
+  for (const Shard& shard : other.shards_) shards_.push_back({shard.file, size_ + shard.first});
+  size_ += other.size_;
+}
+
+TokenStream TokenStream::part(int64_t first, int64_t count) const {
+  TokenStream part = *this;
+  std::erase_if(part.shards_, [&](const Shard& shard) {
+    return shard.first < first || shard.first >= first + count;
+  });
+  for (Shard& shard : part.shards_) shard.first -= first;
+  part.size_ = count;
+  return part;
+}
+
 void TokenStream::limit_ids(int64_t vocab, const char* fix) {
   vocab_fix_ = fix;
   vocab_ = std::min<int64_t>(vocab, std::numeric_limits<int32_t>::max());

@@ -29,6 +29,11 @@ class TokenStream {
   TokenStream() = default;
   explicit TokenStream(const std::vector<std::string>& paths, const ShardOptions& options = {});
 
+  void append(const TokenStream& other);
+
+  // These tokens must be whole shards.
+  TokenStream part(int64_t first, int64_t count) const;
+
   int64_t size() const { return size_; }
   bool empty() const { return size_ == 0; }
 

@@ -1,17 +1,52 @@
 #include "infer/evaluate.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numbers>
+#include <numeric>
 
 #include "core/arithmetic.h"
 #include "core/progress.h"
 #include "data/loader.h"
 
 namespace stoker {
+namespace {
+
+// One set of weights serves the whole run, so that its scores can be compared with each other.
+std::optional<Evaluation> evaluate_sources(Engine& engine, const Split& split,
+                                           std::span<const int32_t> token_bytes,
+                                           int64_t most_tokens,
+                                           const std::function<bool()>& interrupted) {
+  const Mixture& mixture = *split.mixture;
+  Evaluation whole;
+  std::vector<double> weights;
+  for (size_t i = 0; i < mixture.sources.size(); ++i) {
+    if (mixture.sources[i].tokens == 0) continue;
+    const auto own = evaluate(engine, split.source(i), token_bytes, most_tokens, interrupted);
+    if (!own) return std::nullopt;
+    whole.sources.push_back({mixture.sources[i].name, own->loss, own->bits_per_byte});
+    whole.tokens += own->tokens;
+    whole.bytes += own->bytes;
+    weights.push_back(mixture.stages.back().shares[i]);
+  }
+  if (std::ranges::max(weights) == 0) std::ranges::fill(weights, 1);
+  const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
+  double bits_per_byte = 0;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    if (weights[i] == 0) continue;
+    whole.loss += weights[i] / total * whole.sources[i].loss;
+    bits_per_byte += weights[i] / total * whole.sources[i].bits_per_byte.value_or(NAN);
+  }
+  if (!std::isnan(bits_per_byte)) whole.bits_per_byte = bits_per_byte;
+  return whole;
+}
+
+}  // namespace
 
 std::optional<Evaluation> evaluate(Engine& engine, const Split& split,
                                    std::span<const int32_t> token_bytes, int64_t most_tokens,
                                    const std::function<bool()>& interrupted) {
+  if (split.mixture) return evaluate_sources(engine, split, token_bytes, most_tokens, interrupted);
   const int64_t length = engine.plan().request.length;
   const int64_t pass_tokens = engine.plan().request.micro_batch * length;
   const Loader loader(split, length, RowOrder::sequential);

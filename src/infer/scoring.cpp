@@ -50,6 +50,7 @@ Figures score_data(const StoredModel& model, const Settings& settings, const std
   figures.add("val_loss", result.loss, 6)
       .add("val_bpb", result.bits_per_byte, 6)
       .add("perplexity", std::exp(result.loss), 4)
+      .add_all(figures_of(result.sources))
       .count("tokens", result.tokens);
   return result.bits_per_byte ? figures.count("bytes", result.bytes) : figures;
 }

@@ -41,6 +41,9 @@ void Console::on_evaluation(Trainer& /*trainer*/, const EvaluationRecord& record
   const auto& bits = record.result.bits_per_byte;
   note("step {}  validation loss {:.4f}{}", record.step, record.result.loss,
        bits ? fmt::format("  {:.4f} bits per byte", *bits) : "");
+  for (const SourceScore& source : record.result.sources) {
+    note("step {}  validation loss {:.4f} on {}", record.step, source.loss, source.name);
+  }
   if (record.result.hellaswag)
     note("step {}  HellaSwag {:.4f}", record.step, *record.result.hellaswag);
 }

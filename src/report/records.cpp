@@ -9,7 +9,7 @@
 namespace stoker {
 
 Figures& Figures::add(std::string_view name, std::optional<double> value, int decimals) {
-  if (value && std::isfinite(*value)) figures_.push_back({name, *value, decimals});
+  if (value && std::isfinite(*value)) figures_.push_back({std::string(name), *value, decimals});
   return *this;
 }
 
@@ -70,8 +70,17 @@ Figures figures_of(const EvaluationRecord& record) {
       .add("val_loss", record.result.loss, 6)
       .add("val_bpb", record.result.bits_per_byte, 6)
       .add("hellaswag", record.result.hellaswag, 6)
+      .add_all(figures_of(record.result.sources))
       .count("tokens", record.tokens)
       .add("seconds", record.seconds, 3);
+}
+
+Figures figures_of(const std::vector<SourceScore>& sources) {
+  Figures figures;
+  for (const auto& [name, loss, bits_per_byte] : sources) {
+    figures.add("val_loss_" + name, loss, 6).add("val_bpb_" + name, bits_per_byte, 6);
+  }
+  return figures;
 }
 
 std::string with_prefix(double value) {

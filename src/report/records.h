@@ -25,12 +25,20 @@ struct StepRecord {
   bool skipped = false;
 };
 
+// One source of a mixture.
+struct SourceScore {
+  std::string name;
+  double loss = 0;
+  std::optional<double> bits_per_byte;
+};
+
 struct Evaluation {
   double loss = 0;  // nats a token
   std::optional<double> bits_per_byte;
   int64_t tokens = 0;
   int64_t bytes = 0;
   std::optional<double> hellaswag;  // the share of right answers
+  std::vector<SourceScore> sources;
 };
 
 struct ChoiceScores {
@@ -50,7 +58,7 @@ struct EvaluationRecord {
 
 // A named number.
 struct Figure {
-  std::string_view name;
+  std::string name;
   double value = 0;
   int decimals = 0;  // when printed; 0 marks a count
 };
@@ -78,6 +86,9 @@ class Figures {
 // A line of metrics.jsonl.
 Figures figures_of(const StepRecord& record);
 Figures figures_of(const EvaluationRecord& record);
+
+// val_loss_NAME and val_bpb_NAME.
+Figures figures_of(const std::vector<SourceScore>& sources);
 
 // 1234567 as "1.23 M".
 std::string with_prefix(double value);

@@ -92,7 +92,7 @@ void TensorBoardLog::write_scalars(int64_t step, const Figures& figures) {
     if (figure.name == "step") continue;
     const std::string number = raw_bytes(static_cast<float>(figure.value));
     summary += field(kSummaryValue, Wire::bytes,
-                     field(kValueTag, Wire::bytes, std::string(figure.name)) +
+                     field(kValueTag, Wire::bytes, figure.name) +
                          field(kValueSimpleValue, Wire::fixed32, number));
   }
   write_event(step, field(kEventSummary, Wire::bytes, summary));

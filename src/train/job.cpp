@@ -87,9 +87,12 @@ void describe_data(const Config& config, const Dataset& data) {
                         static_cast<double>(config.train.batch_tokens);
   note("data     {} tokens to train on and {} to validate on{}", with_prefix(tokens),
        data.val.tokens.empty() ? "none" : with_prefix(static_cast<double>(data.val.tokens.size())),
-       budget > 0
+       budget > 0 && !data.train.mixture
            ? fmt::format("; {} steps make {:.3g} epochs", config.train.last_step(), budget / tokens)
            : "");
+  if (!data.train.mixture) return;
+  const int64_t length = config.train.sequence_length;
+  note("mixture  {}", describe(*data.train.mixture, length, static_cast<int64_t>(budget) / length));
 }
 
 Ending launch(const TrainJob& job, RunFolder& folder, Summary& summary) {

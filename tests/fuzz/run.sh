@@ -21,6 +21,7 @@ zstd -qc seeds/a.jsonl >seeds/a.zst
 iconv -f utf-8 -t utf-16 seeds/a.jsonl >seeds/wide.jsonl
 "$stoker" prepare seeds/a.jsonl --val seeds/a.jsonl --vocab 262 --out seeds/data >/dev/null
 printf 'preset = llama\n[train]\nbatch_tokens = 2**4*1k # a\nsteps = 1_0\n[optim]\nlr = "6e-4"\n' >seeds/a.toml
+printf '[sources]\na = "a"\n[[stages]]\nfrom_tokens = 0\nweights = {a = "5%%"}\n' >seeds/mixture.toml
 "$stoker" plan --config >seeds/whole.toml
 header='{"__metadata__":{"a":"b"},"w":{"dtype":"F16","shape":[2,2],"data_offsets":[0,8]}}'
 printf "\\x$(printf %x ${#header})\\0\\0\\0\\0\\0\\0\\0%s12345678" "$header" >seeds/a.safetensors

@@ -33,7 +33,7 @@ void check_signals() {
 nb::dict to_dict(const Figures& figures) {
   nb::dict dict;
   for (const Figure& figure : figures) {
-    dict[std::string(figure.name).c_str()] =
+    dict[figure.name.c_str()] =
         figure.decimals == 0 ? nb::cast(std::llround(figure.value)) : nb::cast(figure.value);
   }
   return dict;

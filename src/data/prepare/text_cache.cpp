@@ -43,28 +43,30 @@ std::optional<Dataset> open_if_fresh(const std::string& folder, const std::strin
   return std::nullopt;
 }
 
-std::vector<Input> list_text(const std::string& path) {
+std::vector<Input> list_text(const std::vector<std::string>& paths) {
   const QuietLog quiet;  // preparing lists them again
-  std::vector<Input> inputs = list_inputs({path});
+  std::vector<Input> inputs = list_inputs(paths);
   if (!token_files_alone(inputs).empty()) {
     fail_input(
         "{0} holds token ids; give a folder of files with train or val in their names, or make "
         "one with `stoker prepare {0} --out FOLDER`",
-        path);
+        paths[0]);
   }
   return inputs;
 }
 
 }  // namespace
 
-Dataset open_text(const std::string& path, const std::optional<Tokenizer>& tokenizer,
+Dataset open_text(const std::vector<std::string>& paths, const std::optional<Tokenizer>& tokenizer,
                   std::optional<int64_t> vocab) {
-  PrepareOptions options{.inputs = {path}, .tokenizer = tokenizer};
+  PrepareOptions options{.inputs = paths, .tokenizer = tokenizer};
   if (!tokenizer) options.vocab = vocab;
-  options.source_stamp = stamp_of(list_text(path));
+  options.source_stamp = stamp_of(list_text(paths));
 
   Checksum key;
-  key.add(std::filesystem::absolute(path).lexically_normal().string());
+  for (const std::string& path : paths) {
+    key.add(std::filesystem::absolute(path).lexically_normal().string());
+  }
   key.add(tokenizer ? tokenizer->json() : std::to_string(vocab.value_or(0)));
   const std::string home = join_path(join_path(cache_folder(), "data"), to_hex(key.value()));
   options.out = join_path(home, "tokens");
@@ -72,7 +74,7 @@ Dataset open_text(const std::string& path, const std::optional<Tokenizer>& token
     make_folder(home);
   } catch (const InputError& error) {
     fail_input("{}. Set STOKER_CACHE to a folder that can hold the tokens of {}", error.what(),
-               path);
+               paths[0]);
   }
   const FolderLock lock(home, FolderLock::IfBusy::wait);  // ranks and sweeps start together
   if (auto data = open_if_fresh(options.out, options.source_stamp)) return *data;
