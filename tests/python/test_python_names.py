@@ -92,6 +92,15 @@ def test_a_sweep_outlives_the_reader_of_its_log(stoker, prose_shards, tmp_path):
     assert process.returncode == 0
 
 
+def test_the_launchers_log_is_not_uploaded_as_data(stoker, prose, tmp_path):
+    (tmp_path / "a.txt").write_text(prose[:5000])
+    arguments = ("sagemaker", "train", "--data", tmp_path, "--out", tmp_path / "run", *WHERE)
+    alone = json.loads(stoker(*arguments).stdout)["InputDataConfig"]
+    with (tmp_path / "log").open("w") as log:
+        beside = subprocess.check_output(stoker.command(*arguments), stderr=log)
+    assert json.loads(beside)["InputDataConfig"] == alone
+
+
 def test_the_api_takes_home_and_any_name_under_an_ascii_locale(stoker, prose, tmp_path):
     if not list(stoker.binary.parent.glob("_native*")):
         pytest.skip("this build has no Python module")

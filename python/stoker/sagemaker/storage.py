@@ -42,8 +42,9 @@ def locate_data(data: str, target: Target, out: Path | None = None) -> Data:
 
 
 def _files_under(folder: Path, out: Path | None) -> dict[str, Path]:
-    """Results are no data, even if --out lies in the data's folder."""
-    files = [file for file in folder.rglob("*") if file.is_file()]
+    """Results and this command's log are no data, even if they lie in the data's folder."""
+    logs = {Path(f"/proc/self/fd/{number}").resolve() for number in (1, 2)}
+    files = [file for file in folder.rglob("*") if file.is_file() and file.resolve() not in logs]
     if out is not None and folder.resolve() in out.resolve().parents:
         files = [file for file in files if out.resolve() not in file.resolve().parents]
     names = sorted(file.relative_to(folder) for file in files)

@@ -208,8 +208,8 @@ class Sweep:
             raise InputError(change)
         if self._builds and builds(self._record) - self._builds:
             note(
-                "warning: stoker was rebuilt since earlier trials. The model is the same, but a "
-                "change to the optimizer or to the speed would count as a candidate's doing"
+                "warning: stoker was rebuilt since earlier trials. No change to the model was "
+                "found, but one to the optimizer or the speed would count as a candidate's doing"
             )
         self._builds = builds(self._record)
 
