@@ -2,16 +2,26 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <cmath>
+#include <iostream>
+#include <sstream>
 #include <type_traits>
 
+#include "config/keys.h"
 #include "core/error.h"
+#include "core/printable.h"
+#include "core/process.h"
 #include "core/spelling.h"
 #include "core/version.h"
 
 namespace stoker::cli {
 namespace {
+
+// In every command, the arguments of these names are paths.
+constexpr std::array kPathArguments = {"model",  "input", "--data",      "--out",       "--init",
+                                       "--from", "--val", "--tokenizer", "--hellaswag", "--trace"};
 
 int64_t parse_count(const std::string& flag, const std::string& typed, double kilo) {
   int64_t exact = 0;  // a seed may have more digits than a double holds
@@ -23,6 +33,7 @@ int64_t parse_count(const std::string& flag, const std::string& typed, double ki
       std::abs(*number - std::round(*number)) > 1e-14 * std::abs(*number)) {
     fail_input("{} needs a whole number such as 8192, 8k or 1e9, not \"{}\"", flag, typed);
   }
+  note_commas(flag, typed, std::to_string(std::llround(*number)));
   return std::llround(*number);
 }
 
@@ -66,6 +77,7 @@ void Command::option(const std::string& name, T& target, const std::string& help
   } else {
     added = app_->add_option(name, target, help);
   }
+  if (std::ranges::count(kPathArguments, name) > 0) added->transform(expand_home);
   added->required(need == Need::required);
   // A list's flag would otherwise swallow the positional words that follow it.
   if (name.starts_with('-')) added->allow_extra_args(false);
@@ -104,7 +116,10 @@ int parse_and_run(const std::vector<std::string>& arguments,
   try {
     app.parse(std::vector<std::string>(arguments.rbegin(), arguments.rend()));  // CLI11's order
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : 2;
+    std::ostringstream complaint;
+    const int status = app.exit(error, std::cout, complaint);
+    std::cerr << printable(complaint.str());
+    return status == 0 ? 0 : 2;
   }
   return chosen ? chosen() : 0;
 }

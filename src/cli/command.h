@@ -30,7 +30,8 @@ class Command {
 
   // A name without dashes is positional. T is std::string, int64_t, double, a std::optional of
   // one of those, or std::vector<std::string>, whose flag takes one value and may repeat. A whole
-  // number may be typed as in a config: 8_192, 2**13, 8k or 1e9.
+  // number may be typed as in a config: 8_192, 2**13, 8k or 1e9. A path's ~ is expanded if
+  // command.cpp lists the name.
   template <typename T>
   void option(const std::string& name, T& target, const std::string& help,
               Need need = Need::optional);

@@ -1,3 +1,4 @@
+#include <csignal>
 #include <exception>
 
 #include "cli/commands.h"
@@ -6,6 +7,7 @@
 #include "core/error.h"
 #include "core/files.h"
 #include "core/log.h"
+#include "core/process.h"
 #include "llmc/run.h"
 
 namespace stoker::cli {
@@ -36,17 +38,22 @@ int run_command(const std::vector<std::string>& arguments) {
   return parse_and_run(arguments, add_commands);
 }
 
+int run_program(const std::string& name, const std::vector<std::string>& arguments) {
+  if (name == "train_gpt2cu") return llmc::run(arguments);
+  return is_sagemaker_job(arguments) ? run_sagemaker_job(run_command) : run_command(arguments);
+}
+
 }  // namespace
 }  // namespace stoker::cli
 
 int main(int argc, char** argv) {
+  stoker::fill_standard_streams();
+  std::signal(SIGXFSZ, SIG_IGN);  // the write then fails, and says which file it was
   try {
-    const std::vector<std::string> arguments(argv + 1, argv + argc);
-    if (stoker::file_name(argv[0]) == "train_gpt2cu") return stoker::llmc::run(arguments);
-    if (stoker::cli::is_sagemaker_job(arguments)) {
-      return stoker::cli::run_sagemaker_job(stoker::cli::run_command);
-    }
-    return stoker::cli::run_command(arguments);
+    const int status =
+        stoker::cli::run_program(stoker::file_name(argv[0]), {argv + 1, argv + argc});
+    stoker::require_output_written();
+    return status;
   } catch (const stoker::InputError& error) {
     stoker::note("error: {}", error.what());
     return 2;

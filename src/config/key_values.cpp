@@ -4,6 +4,7 @@
 
 #include "config/keys.h"
 #include "core/error.h"
+#include "core/log.h"
 #include "core/spelling.h"
 #include "core/text.h"
 
@@ -115,6 +116,12 @@ void Key::set(std::string_view text) const {
 
 std::string Key::toml() const {
   return std::visit([](const auto& source) { return written(source); }, field);
+}
+
+void note_commas(std::string_view name, std::string_view typed, std::string_view value) {
+  if (typed.find(',') == std::string_view::npos) return;
+  note("{}: {} is read as the one number {}, not as a list; `stoker sweep` tries several values",
+       name, typed, value);
 }
 
 const Key& find_key(const std::vector<Key>& keys, std::string_view name) {

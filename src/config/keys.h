@@ -50,6 +50,9 @@ struct Key {
 // The one table of keys, in the order that config.toml lists them.
 std::vector<Key> keys_of(Config& config);
 
+// Says how a number with commas was read, as 256,512 may have been meant as a list.
+void note_commas(std::string_view name, std::string_view typed, std::string_view value);
+
 // Throws InputError with the nearest real key.
 const Key& find_key(const std::vector<Key>& keys, std::string_view name);
 

@@ -8,6 +8,7 @@
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "core/files.h"
+#include "core/process.h"
 #include "core/spelling.h"
 #include "core/text.h"
 
@@ -92,7 +93,7 @@ void Settings::add_arguments(const std::vector<std::string>& arguments) {
   const std::string* base = nullptr;
   for (const std::string& argument : arguments) {
     const size_t equals = argument.find('=');
-    if (equals != std::string::npos && !is_regular_file(argument)) {
+    if (equals != std::string::npos && !is_regular_file(expand_home(argument))) {
       overrides.emplace_back(argument.substr(0, equals), argument.substr(equals + 1));
       continue;
     }
@@ -105,7 +106,7 @@ void Settings::add_arguments(const std::vector<std::string>& arguments) {
     base = &argument;
   }
   if (base != nullptr && names_a_file(*base)) {
-    add_file(*base);
+    add_file(expand_home(*base));
   } else if (base != nullptr) {
     add({{"preset", *base}});
   }
@@ -146,6 +147,7 @@ void Settings::add(const std::vector<Entry>& entries) {
       values_.erase(name);
     } else {
       key.set(value);
+      note_commas(name, value, key.toml());
       values_[name] = value;
     }
   }
@@ -164,9 +166,16 @@ std::string Settings::toml() const {
 }
 
 Config Settings::resolve(const ConfigDefaults& defaults) const {
+  const std::optional<Config>& recipe = defaults.recipe;
+  if (recipe && !preset_.empty() && preset_ != recipe->preset) {
+    fail_input(
+        "the preset {} would replace the recipe that is to be kept, which is {}'s; leave it out",
+        preset_, recipe->preset);
+  }
   const std::string_view usual = defaults.model ? preset_for(*defaults.model) : "tiny";
   const Preset preset = preset_named(preset_.empty() ? usual : preset_);
-  Config config = preset.config;
+  Config config = recipe.value_or(preset.config);
+  const bool was_wsd = config.optim.schedule == ScheduleKind::wsd;
   config.model.vocab = defaults.vocab.value_or(config.model.vocab);
   config.model = defaults.model.value_or(config.model);
 
@@ -178,7 +187,7 @@ Config Settings::resolve(const ConfigDefaults& defaults) const {
   if (has("model.window") && !has("model.window_pattern") && config.model.window_pattern == "L") {
     config.model.window_pattern = "S";
   }
-  if (config.optim.schedule == ScheduleKind::wsd && !has("optim.warmdown")) {
+  if (config.optim.schedule == ScheduleKind::wsd && !was_wsd && !has("optim.warmdown")) {
     config.optim.warmdown = 0.2;
   }
   derive_batch(*this, config);

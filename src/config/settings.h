@@ -16,6 +16,7 @@ inline constexpr int64_t kMostConfigBytes = 64 * 1024;
 struct ConfigDefaults {
   std::optional<ModelConfig> model;  // of the weights that the run starts from
   std::optional<int64_t> vocab;      // of the data's tokenizer
+  std::optional<Config> recipe;  // an earlier run's settings, in place of a preset; needs `model`
 };
 
 // What the user wrote: a preset's name, and keys with their values as text. Each add_ call is one

@@ -11,34 +11,31 @@ namespace stoker {
 namespace {
 
 constexpr int64_t kMostNestingMarks = 2048;  // bounds the depth of the parser's recursion
-constexpr int kMostBareValues = 128;         // each one costs another parse
 
-// Puts quotes around the value of `key = value` on that line, if it has none.
-bool quote_bare_value(std::string& text, size_t line) {
-  size_t start = 0;
-  for (; line > 1; --line) {
-    start = text.find('\n', start);
-    if (start++ == std::string::npos) return false;
+// 2**19, 512k and BF16 are not TOML, so each bare value is given quotes, and its key then reads it
+// as it reads an argument. Only TOML knows 0x10, 0o17 and 0b11.
+std::string with_values_quoted(std::string_view text) {
+  std::string quoted;
+  while (!text.empty()) {
+    const std::string_view line = text.substr(0, std::min(text.find('\n'), text.size() - 1) + 1);
+    text.remove_prefix(line.size());
+    const std::string_view code = line.substr(0, line.find('#'));
+    const std::string_view key = code.substr(0, code.find('=') + 1);
+    const std::string_view value = code.substr(key.size());
+    const std::string_view word = trimmed(value);
+    const bool bare = !key.empty() && !word.empty() &&
+                      value.find_first_of("\"'[{=") == std::string_view::npos &&
+                      !word.starts_with("0x") && !word.starts_with("0o") && !word.starts_with("0b");
+    quoted += bare ? fmt::format("{} '{}'\n", key, word) : line;
   }
-  const size_t end = std::min(text.find_first_of("#\n", start), text.size());
-  const size_t equals = text.find('=', start);
-  if (equals >= end) return false;
-  const std::string value = text.substr(equals + 1, end - equals - 1);
-  if (trimmed(value).empty() || value.find_first_of("\"'[{=") != std::string::npos) return false;
-  text.replace(equals + 1, value.size(), fmt::format(" '{}' ", trimmed(value)));
-  return true;
+  return quoted;
 }
 
-toml::table parse_leniently(std::string text) {
-  for (int quoted = 0;; ++quoted) {
-    try {
-      return toml::parse(text);
-    } catch (const toml::parse_error& error) {
-      const size_t line = error.source().begin.line;
-      if (quoted == kMostBareValues || !quote_bare_value(text, line)) {
-        fail_input("line {} is not valid TOML: {}", line, error.description());
-      }
-    }
+toml::table parse(std::string_view text) {
+  try {
+    return toml::parse(with_values_quoted(text));
+  } catch (const toml::parse_error& error) {
+    fail_input("line {} is not valid TOML: {}", error.source().begin.line, error.description());
   }
 }
 
@@ -56,11 +53,13 @@ std::vector<Settings::Entry> toml_entries(std::string_view text) {
   const auto nests = [](char letter) { return letter == '.' || letter == '[' || letter == '{'; };
   if (std::ssize(text) > kMostConfigBytes ||
       std::count_if(text.begin(), text.end(), nests) > kMostNestingMarks) {
-    fail_input("a config may have up to {} bytes and {} dots and brackets; check the path",
-               kMostConfigBytes, kMostNestingMarks);
+    fail_input(
+        "this is too large or too deeply nested to be a config, which has up to {} bytes, of which "
+        "{} may be '.', '[' or '{{'; check the path",
+        kMostConfigBytes, kMostNestingMarks);
   }
   std::vector<Settings::Entry> entries;
-  const toml::table document = parse_leniently(std::string(text));
+  const toml::table document = parse(text);
   for (const auto& [section, node] : document) {
     if (!node.is_table()) {
       const std::string name(section.str());

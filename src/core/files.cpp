@@ -16,6 +16,7 @@
 
 #include "core/arithmetic.h"
 #include "core/error.h"
+#include "core/process.h"
 #include "core/text.h"
 
 namespace stoker {
@@ -35,6 +36,9 @@ mode_t type_of(const std::string& path) {
 [[noreturn]] void fail_writing(const std::string& path) {
   if (errno == ENOSPC || errno == EDQUOT) {
     fail_run("cannot write {}: the disk is full; free some space and run again", path);
+  }
+  if (errno == EFBIG) {
+    fail_run("cannot write {}: it is over the limit on file size; raise that with ulimit -f", path);
   }
   fail_run("cannot write {}: {}", path, std::strerror(errno));
 }
@@ -105,7 +109,7 @@ void remove_file(const std::string& path) {
 std::string cache_folder() {
   const auto variable = [](const char* name) {
     const char* value = std::getenv(name);
-    return std::string(value == nullptr ? "" : value);
+    return expand_home(value == nullptr ? "" : value);
   };
   if (auto folder = variable("STOKER_CACHE"); !folder.empty()) return folder;
   if (auto folder = variable("XDG_CACHE_HOME"); !folder.empty()) return join_path(folder, "stoker");

@@ -5,6 +5,8 @@
 #include <atomic>
 #include <cstdio>
 
+#include "core/printable.h"
+
 namespace stoker {
 namespace {
 
@@ -20,7 +22,7 @@ void log_line(std::string_view line) {
   if (QuietLog::is_on()) return;
   // On a terminal, first wipe whatever progress line is showing.
   const char* wipe = isatty(STDERR_FILENO) != 0 ? "\r\033[K" : "";
-  std::fprintf(stderr, "%s%.*s\n", wipe, static_cast<int>(line.size()), line.data());
+  std::fprintf(stderr, "%s%s\n", wipe, printable(line).c_str());
 }
 
 }  // namespace stoker

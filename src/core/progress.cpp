@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "core/log.h"
+#include "core/printable.h"
 #include "core/text.h"
 
 namespace stoker {
@@ -49,6 +50,7 @@ void Progress::update(double share, std::string_view detail) {
   if (!detail.empty()) line += fmt::format("  {}", detail);
   if (!on_terminal_) return log_line(line);
 
+  line = printable(line);
   // A line that wrapped could not be drawn over.
   line.resize(complete_utf8_prefix(std::string_view(line).substr(0, terminal_width() - 1)));
   std::fprintf(stderr, "\r%s\033[K", line.c_str());

@@ -7,6 +7,7 @@
 
 #include "config/settings.h"
 #include "core/error.h"
+#include "core/process.h"
 #include "core/spelling.h"
 #include "formats/foreign_tensors.h"
 
@@ -67,7 +68,7 @@ std::vector<Flag> flags_of(Flags& f) {
 
 void assign(const Flag& flag, const std::string& text) {
   if (auto* const* word = std::get_if<std::string*>(&flag.field)) {
-    **word = text;
+    **word = expand_home(text);  // no flag's word but a path starts with ~
     return;
   }
   auto* const* whole = std::get_if<int64_t*>(&flag.field);

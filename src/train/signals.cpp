@@ -35,9 +35,12 @@ void catch_stop_signals() {
   sigaction(SIGTERM, &action, nullptr);
   sigaction(SIGINT, &action, nullptr);
 
-  struct sigaction hang_up{};
-  sigaction(SIGHUP, nullptr, &hang_up);
-  if (hang_up.sa_handler != SIG_IGN) sigaction(SIGHUP, &action, nullptr);  // nohup still works
+  // Batch schedulers give notice with SIGUSR1, and a limit on CPU time with SIGXCPU.
+  for (const int number : {SIGHUP, SIGUSR1, SIGXCPU}) {
+    struct sigaction before{};
+    sigaction(number, nullptr, &before);
+    if (before.sa_handler != SIG_IGN) sigaction(number, &action, nullptr);  // nohup still works
+  }
 
   // A closed pipe or a limit on file size must not end a run before it has saved.
   std::signal(SIGPIPE, SIG_IGN);

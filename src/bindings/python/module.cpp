@@ -2,15 +2,16 @@
 
 #include "bindings/python/bindings.h"
 #include "core/error.h"
+#include "core/printable.h"
+#include "core/process.h"
 #include "core/python.h"
-#include "core/text.h"
 
 namespace stoker::python {
 namespace {
 
 void raise_as(const char* class_name, const std::exception& error) {
   PyErr_SetString(nb::module_::import_("stoker.errors").attr(class_name).ptr(),
-                  repair_utf8(error.what()).c_str());
+                  printable(error.what()).c_str());
 }
 
 void translate(const std::exception_ptr& failure, void* /*unused*/) {
@@ -42,6 +43,7 @@ nb::dict to_dict(const Figures& figures) {
 }  // namespace stoker::python
 
 NB_MODULE(_native, module) {
+  stoker::fill_standard_streams();
   nanobind::set_leak_warnings(false);  // a traceback may hold a model until the interpreter ends
   nanobind::register_exception_translator(stoker::python::translate);
   module.def("use_python", [](std::string interpreter, std::string binary) {
