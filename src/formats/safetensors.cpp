@@ -16,6 +16,12 @@ namespace {
 
 constexpr int64_t kWordBytes = 8;  // of the header's length, and of the checksum
 
+// How a header with Seal::metadata starts. The digits that follow cover the header's length and
+// every byte after them.
+constexpr std::string_view kSealedStart = R"({"__metadata__": {"stoker.checksum": ")";
+constexpr size_t kDigitsAt = kWordBytes + kSealedStart.size();
+constexpr size_t kDigits = 16;
+
 template <typename T>
 T load(const char* bytes) {
   T value;
@@ -83,6 +89,7 @@ std::vector<float> converted(std::string_view bytes, Convert convert) {
 std::string header_for(const std::vector<TensorShape>& tensors, const Metadata& metadata,
                        Seal seal) {
   JsonObject notes;
+  if (seal == Seal::metadata) notes.add("stoker.checksum", std::string(kDigits, '0'));
   for (const auto& [name, text] : metadata) notes.add(name, text);
   JsonObject header;
   header.add("__metadata__", notes);
@@ -157,23 +164,43 @@ void write_safetensors(const std::string& path, const std::vector<TensorShape>& 
                        const TensorSource& source, const Metadata& metadata, Seal seal) {
   AtomicFile file(path);
   Checksum sum;
-  const auto write = [&](const void* data, size_t size) {
-    if (seal == Seal::checksum) sum.add(data, static_cast<int64_t>(size));
+  const auto write = [&](const void* data, size_t size, size_t unsummed = 0) {
+    sum.add(static_cast<const char*>(data) + unsummed, static_cast<int64_t>(size - unsummed));
     file.write(data, static_cast<int64_t>(size));
   };
   const std::string header = header_for(tensors, metadata, seal);
   const uint64_t header_bytes = header.size();
   write(&header_bytes, kWordBytes);
-  write(header.data(), header.size());
+  write(header.data(), header.size(), seal == Seal::metadata ? kSealedStart.size() + kDigits : 0);
   for (size_t i = 0; i < tensors.size(); ++i) {
     const std::span<const float> values = source(i);
     write(values.data(), values.size_bytes());
   }
+  const uint64_t value = sum.value();
   if (seal == Seal::checksum) {
-    const uint64_t value = sum.value();
     file.write(&value, kWordBytes);
+  } else {
+    file.write_at(kDigitsAt, to_hex(value).data(), kDigits);
   }
   file.commit();
+}
+
+bool metadata_seal_is_intact(std::string_view file) {
+  if (file.size() < kDigitsAt + kDigits || !file.substr(kWordBytes).starts_with(kSealedStart)) {
+    return true;
+  }
+  Checksum sum;
+  sum.add(file.substr(0, kWordBytes));
+  sum.add(file.substr(kDigitsAt + kDigits));
+  return to_hex(sum.value()) == file.substr(kDigitsAt, kDigits);
+}
+
+void require_undamaged(std::string_view file, const std::string& path) {
+  if (metadata_seal_is_intact(file)) return;
+  fail_input(
+      "{} is damaged: its checksum does not match. Copy it again, or repeat the train or export "
+      "command that wrote it",
+      path);
 }
 
 bool seal_is_intact(std::string_view file) {

@@ -48,14 +48,25 @@ struct TensorShape {
 // Gives the values of the tensor at an index. They need to last only until the next call.
 using TensorSource = std::function<std::span<const float>(size_t)>;
 
-// A sealed file ends with one more tensor, "checksum": XXH3 of every byte before it.
-enum class Seal : uint8_t { none, checksum };
+// Where a file keeps its XXH3.
+enum class Seal : uint8_t {
+  metadata,  // "stoker.checksum", first in the header, so that a model has no tensor but its own
+  checksum,  // one more tensor of that name, last, over every byte before it
+};
 
 // Writes F32 tensors, one at a time, as AtomicFile does.
 void write_safetensors(const std::string& path, const std::vector<TensorShape>& tensors,
                        const TensorSource& source, const Metadata& metadata,
-                       Seal seal = Seal::none);
+                       Seal seal = Seal::metadata);
 
+// For Seal::checksum.
 bool seal_is_intact(std::string_view file);
+
+// For Seal::metadata. A file that has none, or whose header another program has written anew,
+// passes.
+bool metadata_seal_is_intact(std::string_view file);
+
+// Throws InputError unless that passes.
+void require_undamaged(std::string_view file, const std::string& path);
 
 }  // namespace stoker

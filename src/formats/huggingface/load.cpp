@@ -50,6 +50,7 @@ std::map<std::string, FoundTensor> find_tensors(const std::string& folder) {
     for (const auto& [tensor, stored] : parse_safetensors(file->bytes(), path).tensors) {
       if (!is_derived(tensor)) tensors[bare_name(tensor)] = {file, stored};
     }
+    require_undamaged(file->bytes(), path);
   }
   return tensors;
 }
