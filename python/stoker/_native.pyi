@@ -53,4 +53,7 @@ def train(
     on_step: Callable[[dict[str, float], StoredModel], None] | None,
     on_validation: Callable[[dict[str, float], StoredModel], None] | None,
     progress: bool,
-) -> None: ...
+    branch_from: str,
+    keep_recipe: bool,
+    force: bool,
+) -> bool: ...

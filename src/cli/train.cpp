@@ -3,6 +3,7 @@
 
 #include "cli/commands.h"
 #include "core/error.h"
+#include "core/json.h"
 #include "core/log.h"
 #include "ranks/launch.h"
 #include "report/console.h"
@@ -15,7 +16,8 @@ namespace {
 
 struct TrainArguments {
   std::vector<std::string> settings;
-  std::string data, out, init, trace, hellaswag;
+  std::string data, out, init, from, trace, hellaswag;
+  bool keep_recipe = false, force = false, json = false;
   std::optional<int64_t> stop_at;
   int64_t gpus = 1;
   std::optional<int64_t> hosts, host;
@@ -36,13 +38,21 @@ class StopAtStep : public Observer {
   int64_t step_;
 };
 
-RunResult run_or_say_fail(const TrainJob& job) {
+RunResult run_or_say_fail(const TrainJob& job, bool json) {
   try {
     return run_job(job);
-  } catch (const RunError&) {
-    if (job.ranks->leads()) std::puts("FAIL");  // what autoresearch's tools look for
+  } catch (const RunError& error) {
+    const JsonObject failure = JsonObject().add("status", "failed").add("error", error.what());
+    // FAIL is what autoresearch's tools look for.
+    if (job.ranks->leads()) std::puts(json ? failure.line().c_str() : "FAIL");
     throw;
   }
+}
+
+std::string json_line(const RunResult& result) {
+  auto summary = nlohmann::ordered_json::parse(result.summary);
+  summary["earlier_result"] = result.earlier;
+  return summary.dump();
 }
 
 Placement placement_of(const TrainArguments& arguments) {
@@ -64,7 +74,10 @@ int train_as_rank(const TrainArguments& arguments, const Settings& settings, Ran
   Console console;
   TraceWriter trace(arguments.trace);
   StopAtStep stop_at(arguments.stop_at.value_or(0));
-  TrainJob job{.inputs = open_inputs(settings, arguments.data, arguments.init, arguments.out),
+  const StartOptions start{inherit_by(arguments.init, arguments.from, arguments.keep_recipe),
+                           arguments.force};
+  const std::string& model = arguments.from.empty() ? arguments.init : arguments.from;
+  TrainJob job{.inputs = open_inputs(settings, arguments.data, model, arguments.out, start),
                .folder = arguments.out,
                .observers = {&console},
                .interrupted = [] { return stop_signal() != 0; },
@@ -74,16 +87,21 @@ int train_as_rank(const TrainArguments& arguments, const Settings& settings, Ran
   if (arguments.stop_at) job.observers.push_back(&stop_at);
 
   catch_stop_signals();
-  const RunResult result = run_or_say_fail(job);
+  const RunResult result = run_or_say_fail(job, arguments.json);
   const auto signal = static_cast<int>(ranks.most(stop_signal()));
   const int status = result.ending == Ending::stopped && signal != 0 ? 128 + signal : 0;
   if (!ranks.leads()) return status;
   if (result.ending == Ending::stopped) {
+    const char* how_to_resume = arguments.force
+                                    ? "it is saved, and the same command without --force resumes it"
+                                    : "it is saved, and the same command resumes it";
     note("stopped after step {}; {}", result.figures.find("num_steps").value_or(0),
-         job.inputs.config.checkpoint.keep > 0 ? "it is saved, and the same command resumes it"
+         job.inputs.config.checkpoint.keep > 0 ? how_to_resume
                                                : "checkpoint.keep is 0, so it is not saved");
   }
-  std::printf("---\n%s", result.figures.lines().c_str());
+  const std::string text =
+      arguments.json ? json_line(result) + "\n" : "---\n" + result.figures.lines();
+  std::fputs(text.c_str(), stdout);
   return status;
 }
 
@@ -104,6 +122,13 @@ void add_train(Command root) {
                  Need::required);
   command.option("--out", arguments->out, "The run's folder", Need::required);
   command.option("--init", arguments->init, "A model whose weights the run starts from");
+  command.flag("--keep-recipe", arguments->keep_recipe,
+               "With --init RUN, start from that run's settings and not a preset's");
+  command.option("--from", arguments->from,
+                 "A run or checkpoint to go on from, with its optimizer's state and settings");
+  command.flag("--force", arguments->force,
+               "Start again if --out holds a run, deleting its weights");
+  command.flag("--json", arguments->json, "Print the summary as one JSON object");
   command.option("--hellaswag", arguments->hellaswag, "Questions to score at each validation");
   command.option("--stop-at", arguments->stop_at, "Save and stop after this step");
   command.option("--trace", arguments->trace, "Write three steps to this file as a Chrome trace");

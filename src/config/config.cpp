@@ -66,21 +66,32 @@ std::string to_toml(const ModelConfig& model) {
   return text;
 }
 
-std::vector<std::string> resume_conflicts(const Config& before, const Config& now) {
+std::vector<Change> changes(const Config& before, const Config& now) {
   Config old_config = before;
   Config new_config = now;
   const std::vector<Key> old_keys = keys_of(old_config);
   const std::vector<Key> new_keys = keys_of(new_config);
+  std::vector<Change> found;
+  for (size_t i = 0; i < new_keys.size(); ++i) {
+    const Key& key = new_keys[i];
+    Change change{std::string(key.name), old_keys[i].toml(), key.toml(),
+                  key.has(Key::kFreeOnResume)};
+    if (change.before != change.now) found.push_back(std::move(change));
+  }
+  return found;
+}
+
+std::vector<std::string> resume_conflicts(const Config& before, const Config& now) {
+  Config scratch;
+  const std::vector<Key> keys = keys_of(scratch);
   // Any other schedule is stretched over the budget, so the steps taken would have differed.
   const bool open_ended = now.optim.schedule == ScheduleKind::constant && now.train.warmup == 0;
 
   std::vector<std::string> conflicts;
-  for (size_t i = 0; i < new_keys.size(); ++i) {
-    const Key& key = new_keys[i];
-    if (key.has(Key::kFreeOnResume) || (open_ended && key.has(Key::kBudget))) continue;
-    if (old_keys[i].toml() == key.toml()) continue;
-    conflicts.push_back(
-        fmt::format("{}: was {}, is now {}", key.name, old_keys[i].toml(), key.toml()));
+  for (const Change& change : changes(before, now)) {
+    if (change.free_on_resume) continue;
+    if (open_ended && find_key(keys, change.key).has(Key::kBudget)) continue;
+    conflicts.push_back(change.text());
   }
   return conflicts;
 }

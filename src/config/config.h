@@ -43,6 +43,7 @@ struct TrainConfig {
 
   double dollars_per_hour = 0;
   bool tensorboard = false;
+  bool wandb = false;
 
   int64_t step_sequences() const { return batch_tokens / sequence_length; }
 
@@ -64,6 +65,7 @@ struct CheckpointConfig {
   int64_t every_steps = 0;
   double every_seconds = 120;
   int64_t keep = 2;
+  bool before_warmdown = false;
 };
 
 // A run's settings, with every default worked out. Settings::resolve makes one.
@@ -85,6 +87,16 @@ std::string to_toml(const Config& config);
 
 // The [model] section alone, without comments.
 std::string to_toml(const ModelConfig& model);
+
+// A key with two values, each as TOML spells it.
+struct Change {
+  std::string key, before, now;
+  bool free_on_resume = false;
+
+  std::string text() const { return key + ": was " + before + ", is now " + now; }
+};
+
+std::vector<Change> changes(const Config& before, const Config& now);
 
 // The keys that a run begun with `before` cannot go on with, each as "key: was A, is now B".
 std::vector<std::string> resume_conflicts(const Config& before, const Config& now);

@@ -168,6 +168,7 @@ std::vector<Key> train_keys(TrainConfig& t) {
       {"train.dollars_per_hour", real(t.dollars_per_hour), "the machine's price, for cost_usd",
        kFree},
       {"train.tensorboard", &t.tensorboard, "also write TensorBoard events", kFree},
+      {"train.wandb", &t.wandb, "also log to Weights & Biases", kFree},
   };
 }
 
@@ -182,6 +183,8 @@ std::vector<Key> run_keys(Config& c) {
       {"checkpoint.every_seconds", real(c.checkpoint.every_seconds), "period in seconds; 0: off",
        kFree | Key::kSeconds},
       {"checkpoint.keep", whole(c.checkpoint.keep), "how many to keep; 0: write none", kFree},
+      {"checkpoint.before_warmdown", &c.checkpoint.before_warmdown,
+       "also keep one from where the rate starts to fall, for --from", kFree},
   };
 }
 

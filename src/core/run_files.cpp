@@ -43,6 +43,9 @@ bool RunFiles::owns(const std::string& name) const {
                             tokenizer(),
                             original_config(),
                             tensorboard_folder(),
+                            wandb_folder(),
+                            earlier_runs_folder(),
+                            before_warmdown(),
                             checkpoint_folder()};
   return std::ranges::count(paths, join_path(folder, name)) > 0;
 }

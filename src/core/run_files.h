@@ -19,6 +19,9 @@ struct RunFiles {
   std::string tokenizer() const { return join_path(folder, "tokenizer.json"); }
   std::string original_config() const { return join_path(folder, "config.original.toml"); }
   std::string tensorboard_folder() const { return join_path(folder, "tensorboard"); }
+  std::string wandb_folder() const { return join_path(folder, "wandb"); }
+  std::string earlier_runs_folder() const { return join_path(folder, "earlier_runs"); }
+  std::string before_warmdown() const { return join_path(folder, "before_warmdown.safetensors"); }
   std::string checkpoint_folder() const { return join_path(folder, "checkpoints"); }
   std::string checkpoint(int64_t step) const;
 

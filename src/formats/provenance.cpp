@@ -11,22 +11,25 @@ constexpr const char* kDataHashKey = "stoker.data_hash";
 constexpr const char* kInitKey = "stoker.init";
 constexpr const char* kInitHashKey = "stoker.init_hash";
 constexpr const char* kStepKey = "stoker.step";
+constexpr const char* kModelHashKey = "stoker.model_hash";
+constexpr const char* kBranchStepKey = "stoker.branch_step";
 
 }  // namespace
 
 Metadata Provenance::metadata() const {
-  return {{kDataHashKey, data_hash},
-          {kInitKey, init},
-          {kInitHashKey, init_hash},
-          {kStepKey, std::to_string(step)}};
+  return {{kDataHashKey, data_hash},   {kInitKey, init},
+          {kInitHashKey, init_hash},   {kStepKey, std::to_string(step)},
+          {kModelHashKey, model_hash}, {kBranchStepKey, std::to_string(branch_step)}};
 }
 
 std::optional<Provenance> Provenance::from(const Metadata& metadata) {
   for (const char* key : {kDataHashKey, kInitKey, kInitHashKey, kStepKey}) {
     if (!metadata.contains(key)) return std::nullopt;
   }
-  return Provenance{metadata.at(kDataHashKey), metadata.at(kInitKey), metadata.at(kInitHashKey),
-                    std::strtoll(metadata.at(kStepKey).c_str(), nullptr, 10)};
+  const auto text = [&](const char* key) { return metadata.contains(key) ? metadata.at(key) : ""; };
+  const auto number = [&](const char* key) { return std::strtoll(text(key).c_str(), nullptr, 10); };
+  return Provenance{text(kDataHashKey), text(kInitKey),      text(kInitHashKey),
+                    number(kStepKey),   text(kModelHashKey), number(kBranchStepKey)};
 }
 
 std::optional<Provenance> Provenance::of_file(const std::string& path) {
@@ -36,13 +39,6 @@ std::optional<Provenance> Provenance::of_file(const std::string& path) {
   } catch (const InputError&) {
     return std::nullopt;
   }
-}
-
-std::optional<Provenance> Provenance::of_run(const RunFiles& run) {
-  for (const std::string& path : run.checkpoints()) {
-    if (std::optional<Provenance> found = of_file(path)) return found;
-  }
-  return of_file(run.model());
 }
 
 }  // namespace stoker

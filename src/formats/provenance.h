@@ -12,9 +12,11 @@ namespace stoker {
 // How the weights in a run's model or checkpoint came about. Exports leave it out.
 struct Provenance {
   std::string data_hash;
-  std::string init;       // --init as it was typed; empty for random weights
+  std::string init;       // --init or --from as it was typed; empty for random weights
   std::string init_hash;  // of those weights
   int64_t step = 0;
+  std::string model_hash;   // empty in the files of builds that did not record it
+  int64_t branch_step = 0;  // that of the checkpoint in --from; 0 without the flag
 
   Metadata metadata() const;
 
@@ -22,9 +24,6 @@ struct Provenance {
 
   // Nothing for a file that is missing, has a damaged header or was not written by a run.
   static std::optional<Provenance> of_file(const std::string& path);
-
-  // That of the newest checkpoint that has one, or else of the model.
-  static std::optional<Provenance> of_run(const RunFiles& run);
 };
 
 }  // namespace stoker

@@ -13,6 +13,7 @@
 #include "formats/llmc/header.h"
 #include "formats/llmc/model_file.h"
 #include "formats/provenance.h"
+#include "model/model_hash.h"
 #include "model/weights.h"
 
 namespace stoker {
@@ -32,6 +33,15 @@ void read_metadata(Metadata& metadata, StoredModel& model) {
   if (metadata.contains(kTokenizerKey)) {
     model.tokenizer = Tokenizer::from_json(std::move(metadata[kTokenizerKey]), model.source);
   }
+}
+
+void warn_if_code_changed(const Metadata& metadata, const StoredModel& model) {
+  const std::string trained = Provenance::from(metadata).value_or(Provenance{}).model_hash;
+  if (trained.empty() || trained == model_hash(model.shape())) return;
+  note(
+      "warning: {} was trained by a build whose model code differs from this one's, so its "
+      "weights may not mean here what they meant there",
+      model.source);
 }
 
 // A file that another program wrote may have its config and tokenizer beside it.
@@ -54,6 +64,7 @@ void drop_training_state(StoredModel& model) {
 StoredModel load_safetensors(const std::string& path) {
   const auto file = std::make_shared<const MappedFile>(path);
   SafetensorsIndex index = parse_safetensors(file->bytes(), path);
+  require_undamaged(file->bytes(), path);
   const bool ours = index.metadata.contains(kVersionKey);
   const bool sealed = index.tensors.contains("checksum") && ours;
   if (sealed && !seal_is_intact(file->bytes())) {
@@ -68,6 +79,7 @@ StoredModel load_safetensors(const std::string& path) {
   }
   if (ours) {
     read_metadata(index.metadata, model);
+    warn_if_code_changed(index.metadata, model);
   } else {
     read_neighbours(model);
   }

@@ -83,6 +83,7 @@ void assemble_all(Engine& engine, std::string_view prefix) {
 }
 
 void CheckpointFiles::on_checkpoint(Trainer& trainer, CheckpointReason /*reason*/) {
+  if (trainer.config().checkpoint.keep == 0) return;
   trainer.off_the_clock([&] { write(trainer); });
   remove_expired(trainer.state().step);
 }

@@ -15,6 +15,7 @@
 #include "report/plan_report.h"
 #include "report/scaling.h"
 #include "train/follower.h"
+#include "train/held_folder.h"
 #include "train/job.h"
 #include "train/signals.h"
 
@@ -117,11 +118,8 @@ int train(Flags flags, Ranks& ranks) {
   flags.ranks = ranks.count();
   std::optional<QuietLog> quiet;
   if (!ranks.leads()) quiet.emplace();
-  std::optional<FolderLock> lock;
-  if (ranks.leads() && !flags.folder.empty()) {
-    make_folder(flags.folder);
-    lock.emplace(flags.folder, FolderLock::IfBusy::refuse);
-  }
+  std::optional<HeldFolder> folder;
+  if (ranks.leads() && !flags.folder.empty()) folder.emplace(flags.folder);
 
   Dataset data = Dataset::open_shards(flags.overfit != 0 ? flags.val_pattern : flags.train_pattern,
                                       flags.val_pattern);
@@ -162,6 +160,7 @@ int train(Flags flags, Ranks& ranks) {
   inputs.observers = {&helper};
   if (ranks.leads())
     inputs.observers = {&reporter.emplace(flags, std::move(tokenizer), questions), &checkpoints};
+  if (folder) inputs.observers.insert(inputs.observers.begin(), &*folder);
   inputs.interrupted = [] { return stop_signal() != 0; };
   catch_stop_signals();
   Trainer trainer(config, runtime.engine(), inputs, state);

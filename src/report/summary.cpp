@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/arithmetic.h"
+#include "core/build_id.h"
 #include "core/version.h"
 #include "report/plan_report.h"
 
@@ -96,11 +97,14 @@ std::string Summary::json(const std::string& status, const std::string& error) c
       .add("skipped_steps", skipped_steps_)
       .add("format", kSummaryFormat)
       .add("version", version())
+      .add("build", build_id())
       .add("preset", preset_)
+      .add("model_hash", provenance_.model_hash)
       .add("data_hash", provenance_.data_hash);
   if (!provenance_.init.empty()) {
     object.add("init", provenance_.init).add("init_hash", provenance_.init_hash);
   }
+  if (provenance_.branch_step > 0) object.add("branch_step", provenance_.branch_step);
   return object.add_all(facts_).lines();
 }
 

@@ -24,10 +24,12 @@ std::string state_json(const CheckpointNotes& notes) {
       .add("training_seconds", notes.state.training_seconds)
       .add("recent_losses", notes.state.recent_losses)
       .add("recent_grad_norms", notes.state.recent_grad_norms)
+      .add("steps_on_other_data", notes.state.steps_on_other_data)
       .add("total_seconds", notes.total_seconds)
       .add("device", notes.device)
       .add("micro_batch", notes.micro_batch)
       .add("recompute", notes.recompute)
+      .add("build", notes.build)
       .line();
 }
 
@@ -54,12 +56,14 @@ CheckpointNotes read_notes(Metadata& metadata, const std::string& path) {
   return {
       .config = config_from_toml(metadata[kConfigKey], path),
       .state = {count("step"), count("skipped_steps"), need(json["training_seconds"].number()),
-                numbers("recent_losses"), numbers("recent_grad_norms")},
+                numbers("recent_losses"), numbers("recent_grad_norms"),
+                json["steps_on_other_data"] ? count("steps_on_other_data") : 0},
       .provenance = need(Provenance::from(metadata)),
       .total_seconds = need(json["total_seconds"].number()),
       .device = need(json["device"].text()),
       .micro_batch = count("micro_batch"),
       .recompute = need(json["recompute"].text()),
+      .build = json["build"].text().value_or(""),
   };
 }
 
@@ -77,15 +81,24 @@ void require_finite(std::span<const float> values, const std::string& name, int6
 
 std::optional<Checkpoint> Checkpoint::newest(const RunFiles& run) {
   for (const std::string& path : run.checkpoints()) {
-    MappedFile file(path);
-    if (std::optional<Checkpoint> checkpoint = parse(file.bytes(), path)) {
-      checkpoint->file_ = std::move(file);
-      return checkpoint;
-    }
+    if (std::optional<Checkpoint> checkpoint = open(path)) return checkpoint;
     note("warning: {} is damaged (its checksum does not match); going back to before it", path);
     std::rename(path.c_str(), (path + ".damaged").c_str());
   }
   return std::nullopt;
+}
+
+std::optional<Checkpoint> Checkpoint::open(const std::string& path) {
+  MappedFile file(path);
+  std::optional<Checkpoint> checkpoint = parse(file.bytes(), path);
+  if (checkpoint) checkpoint->file_ = std::move(file);
+  return checkpoint;
+}
+
+std::optional<Config> Checkpoint::config_in(const std::string& path) {
+  Metadata metadata = parse_safetensors(MappedFile(path).bytes(), path).metadata;
+  if (!metadata.contains(kConfigKey)) return std::nullopt;
+  return config_from_toml(metadata[kConfigKey], path);
 }
 
 std::optional<Checkpoint> Checkpoint::parse(std::string_view bytes, const std::string& path) {
@@ -128,9 +141,13 @@ CheckpointWriter::CheckpointWriter(RunFiles run, Engine& engine, std::optional<T
 }
 
 void CheckpointWriter::write(const CheckpointNotes& notes) {
+  write_as(run_.checkpoint(notes.state.step), notes);
+}
+
+void CheckpointWriter::write_as(const std::string& path, const CheckpointNotes& notes) {
   wait();
   std::vector<float> values;
-  write_file(notes, [&](size_t index) -> std::span<const float> {
+  write_file(path, notes, [&](size_t index) -> std::span<const float> {
     engine_->assemble(tensors_[index]);
     return values = engine_->read(tensors_[index].value);
   });
@@ -146,7 +163,7 @@ void CheckpointWriter::write_in_background(const CheckpointNotes& notes,
   pending_ = std::async(std::launch::async, [this, notes, first = std::move(first)] {
     first();
     const auto* values = reinterpret_cast<const float*>(snapshot_.get());
-    write_file(notes, [&](size_t index) {
+    write_file(run_.checkpoint(notes.state.step), notes, [&](size_t index) {
       return std::span(values + offsets_[index], values + offsets_[index + 1]);
     });
   });
@@ -183,7 +200,8 @@ bool CheckpointWriter::take_snapshot() {
   return true;
 }
 
-void CheckpointWriter::write_file(const CheckpointNotes& notes, const TensorSource& source) const {
+void CheckpointWriter::write_file(const std::string& path, const CheckpointNotes& notes,
+                                  const TensorSource& source) const {
   std::vector<TensorShape> shapes;
   for (const StateTensor& tensor : tensors_) shapes.push_back({tensor.name, tensor.shape});
   Metadata metadata = model_metadata(notes.config.model, tokenizer_);
@@ -191,15 +209,15 @@ void CheckpointWriter::write_file(const CheckpointNotes& notes, const TensorSour
   metadata[kStateKey] = state_json(notes);
   metadata[kConfigKey] = to_toml(notes.config);
 
-  make_folder(run_.checkpoint_folder());
+  make_folder(parent_folder(path));
   const auto finite_source = [&](size_t index) {
     const std::span<const float> values = source(index);
     require_finite(values, tensors_[index].name, notes.state.step);
     return values;
   };
-  write_safetensors(run_.checkpoint(notes.state.step), shapes, finite_source, metadata,
-                    Seal::checksum);
+  write_safetensors(path, shapes, finite_source, metadata, Seal::checksum);
 
+  if (path != run_.checkpoint(notes.state.step)) return;
   const int64_t keep = notes.config.checkpoint.keep;
   for (const std::string& spent : checkpoints_to_remove(run_.checkpoints(), keep)) {
     remove_file(spent);

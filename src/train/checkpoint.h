@@ -25,6 +25,8 @@ struct CheckpointNotes {
   std::string device;
   int64_t micro_batch = 0;
   std::string recompute;
+
+  std::string build;  // empty if it was not recorded
 };
 
 // Keeps a diverged run's tensors out of its files, by throwing RunError.
@@ -37,8 +39,12 @@ class Checkpoint {
   // The run's newest sound one. Each damaged one on the way is reported and renamed to *.damaged.
   static std::optional<Checkpoint> newest(const RunFiles& run);
 
-  // Gives nothing for a damaged file, and throws InputError for a sound one that cannot be used.
+  // The run's config, unchecked; nothing for a safetensors file that is no checkpoint.
+  static std::optional<Config> config_in(const std::string& path);
+
+  // Both give nothing for a damaged file, and throw InputError for a sound one that cannot be used.
   // `bytes` must outlive the result.
+  static std::optional<Checkpoint> open(const std::string& path);
   static std::optional<Checkpoint> parse(std::string_view bytes, const std::string& path);
 
   const std::string& path() const { return path_; }
@@ -61,6 +67,9 @@ class CheckpointWriter {
   // Returns when the file is on disk.
   void write(const CheckpointNotes& notes);
 
+  // The same, for one that is kept apart from those that replace each other.
+  void write_as(const std::string& path, const CheckpointNotes& notes);
+
   // Returns when the state has been copied to the host; another thread writes the file, after it
   // has called `first`.
   void write_in_background(const CheckpointNotes& notes, std::function<void()> first);
@@ -71,7 +80,8 @@ class CheckpointWriter {
 
  private:
   bool take_snapshot();
-  void write_file(const CheckpointNotes& notes, const TensorSource& source) const;
+  void write_file(const std::string& path, const CheckpointNotes& notes,
+                  const TensorSource& source) const;
 
   RunFiles run_;
   Engine* engine_;

@@ -49,9 +49,12 @@ void brief_followers(const TrainJob& job, const std::optional<Config>& config, b
 RunState share_start(Engine& engine, const RunState& leaders_state) {
   engine.copy_leaders_state();
   Ranks& ranks = engine.ranks();
-  return {ranks.leaders(leaders_state.step), ranks.leaders(leaders_state.skipped_steps),
-          ranks.leaders(leaders_state.training_seconds), ranks.leaders(leaders_state.recent_losses),
-          ranks.leaders(leaders_state.recent_grad_norms)};
+  return {ranks.leaders(leaders_state.step),
+          ranks.leaders(leaders_state.skipped_steps),
+          ranks.leaders(leaders_state.training_seconds),
+          ranks.leaders(leaders_state.recent_losses),
+          ranks.leaders(leaders_state.recent_grad_norms),
+          ranks.leaders(leaders_state.steps_on_other_data)};
 }
 
 JsonObject compare_ranks(Engine& engine) {

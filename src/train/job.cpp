@@ -1,14 +1,18 @@
 #include "train/job.h"
 
 #include "config/keys.h"
+#include "core/arithmetic.h"
+#include "core/build_id.h"
 #include "core/error.h"
 #include "core/log.h"
 #include "infer/evaluate.h"
 #include "infer/multiple_choice.h"
 #include "report/plan_report.h"
+#include "report/rate_warnings.h"
 #include "report/scaling.h"
 #include "report/summary.h"
 #include "report/tensorboard.h"
+#include "report/wandb.h"
 #include "train/follower.h"
 #include "train/run_folder.h"
 
@@ -56,13 +60,20 @@ void warn_if_bits_may_differ(const Config& config, const Runtime& runtime,
   }
 }
 
-void warn_if_all_is_warm_up(const Config& config) {
-  const int64_t steps = config.train.last_step();
-  if (steps == 0 || config.optim.warmup_steps <= steps) return;
-  note(
-      "warning: optim.warmup_steps is {} and the run has {} steps, so the rate never reaches "
-      "optim.lr; train.warmup=0.1 warms up for a tenth of any budget",
-      config.optim.warmup_steps, steps);
+// A branch reads other data from its first row, and the same data from where its parent stood.
+RunState branch_off(const RunInputs& inputs, Engine& engine) {
+  const CheckpointNotes& parent = inputs.branch->notes();
+  RunState state = parent.state;
+  const bool same_data = parent.provenance.data_hash == inputs.data.hash;
+  note("branching after step {}, from {}, on {} data", state.step, inputs.branch->path(),
+       same_data ? "the same" : "other");
+  for (const Change& change : changes(parent.config, inputs.config)) note("  {}", change.text());
+  inputs.branch->restore(engine);
+  if (same_data) return state;
+  state.steps_on_other_data = state.step;
+  state.recent_losses.clear();  // the new data's would all look like spikes
+  state.recent_grad_norms.clear();
+  return state;
 }
 
 // Returns how far those weights have come.
@@ -70,9 +81,11 @@ RunState load_weights(const RunInputs& inputs, const std::optional<Checkpoint>& 
                       Engine& engine) {
   if (checkpoint) {
     note("resuming after step {}, from {}", checkpoint->notes().state.step, checkpoint->path());
+    if (checkpoint->notes().build != build_id()) note("another build of stoker took those steps");
     checkpoint->restore(engine);
     return checkpoint->notes().state;
   }
+  if (inputs.branch) return branch_off(inputs, engine);
   if (inputs.init) {
     install_weights(engine, *inputs.init);
   } else {
@@ -81,33 +94,31 @@ RunState load_weights(const RunInputs& inputs, const std::optional<Checkpoint>& 
   return {};
 }
 
-void describe_data(const Config& config, const Dataset& data) {
+void describe_data(const Config& config, const Dataset& data, int64_t steps) {
   const auto tokens = static_cast<double>(data.train.tokens.size());
-  const double budget = static_cast<double>(config.train.last_step()) *
-                        static_cast<double>(config.train.batch_tokens);
+  const double budget = static_cast<double>(steps) * static_cast<double>(config.train.batch_tokens);
   note("data     {} tokens to train on and {} to validate on{}", with_prefix(tokens),
        data.val.tokens.empty() ? "none" : with_prefix(static_cast<double>(data.val.tokens.size())),
        budget > 0 && !data.train.mixture
-           ? fmt::format("; {} steps make {:.3g} epochs", config.train.last_step(), budget / tokens)
+           ? fmt::format("; {} steps make {:.3g} epochs", steps, budget / tokens)
            : "");
   if (!data.train.mixture) return;
   const int64_t length = config.train.sequence_length;
   note("mixture  {}", describe(*data.train.mixture, length, static_cast<int64_t>(budget) / length));
 }
 
-Ending launch(const TrainJob& job, RunFolder& folder, Summary& summary) {
+Ending launch(const TrainJob& job, RunFolder& folder, Summary& summary,
+              std::optional<WandbLog>& wandb) {
   const Dataset& data = job.inputs.data;
   std::optional<Checkpoint> checkpoint = folder.take_checkpoint();
   const Config config = with_precision_kept(job.inputs, checkpoint);
   const bool pinned = checkpoint && config.train.deterministic;
   const Config planned = pinned ? with_choices_pinned(config, checkpoint->notes()) : config;
-  brief_followers(job, planned, checkpoint.has_value());
+  brief_followers(job, planned, checkpoint || job.inputs.branch);
   Runtime runtime(planned, Purpose::training, *job.ranks);
   summary.describe(runtime);
   log_line(plan_overview(runtime.plan(), runtime.target(), runtime.device().name()) +
            ranks_overview(runtime.plan(), std::nullopt));
-  describe_data(config, data);
-  warn_if_all_is_warm_up(config);
   if (config.train.deterministic) warn_if_bits_may_differ(config, runtime, checkpoint);
 
   TrainerInputs inputs = dataset_inputs(config, data, runtime);
@@ -115,12 +126,15 @@ Ending launch(const TrainJob& job, RunFolder& folder, Summary& summary) {
   const RunState state =
       share_start(runtime.engine(), load_weights(job.inputs, checkpoint, runtime.engine()));
   checkpoint.reset();
+  describe_data(config, data, config.train.last_step() - state.steps_on_other_data);
 
   folder.begin(config, data);
   RunRecorder recorder(folder, data, runtime.engine(), state.step);
   inputs.interrupted = job.interrupted;
   inputs.clock = job.clock;
-  inputs.observers = {&summary, &recorder};
+  RateWarnings rate_warnings;
+  inputs.observers = {&folder.held(), &summary, &recorder, &rate_warnings};
+  if (config.train.wandb) wandb.emplace(folder.files(), state.step);
   TensorBoardLog tensorboard(folder.files().tensorboard_folder());
   if (config.train.tensorboard) inputs.observers.push_back(&tensorboard);
   inputs.observers.insert(inputs.observers.end(), job.observers.begin(), job.observers.end());
@@ -180,25 +194,31 @@ RunResult run_job(const TrainJob& job) {
   RunFolder folder(job.folder, job.inputs);
   if (folder.finished_summary()) {
     brief_followers(job, std::nullopt, false);
-    note("{} has finished already; pick another --out to train again", job.folder);
-    return {Ending::done, closing_figures(folder.finished_summary())};
+    folder.explain_finished(job.inputs);
+    return {Ending::done, closing_figures(folder.finished_summary()),
+            read_file(folder.files().summary(), kMiB), true};
   }
 
   Summary summary(job.inputs.config, folder.provenance());
+  std::optional<WandbLog> wandb;
   const auto write_summary = [&](const char* status, const std::string& error) {
     summary.end(folder.earlier_seconds() + job.clock());
-    write_file(folder.files().summary(), summary.json(status, error));
+    std::string json = summary.json(status, error);
+    folder.held().require_in_place();
+    write_file(folder.files().summary(), json);
+    if (wandb) wandb->finish();
+    return json;
   };
   try {
-    const Ending ending = launch(job, folder, summary);
-    write_summary(ending == Ending::done ? "done" : "stopped", "");
-    return {ending, summary.figures()};
+    const Ending ending = launch(job, folder, summary, wandb);
+    std::string json = write_summary(ending == Ending::done ? "done" : "stopped", "");
+    return {ending, summary.figures(), std::move(json)};
   } catch (const std::exception& failure) {
     // A launch that never began leaves an earlier one's summary as it is.
     try {
       if (!path_exists(folder.files().summary())) write_summary("failed", failure.what());
     } catch (const RunError& error) {
-      note("warning: {}", error.what());
+      if (error.what() != std::string_view(failure.what())) note("warning: {}", error.what());
     }
     throw;
   }

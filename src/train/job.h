@@ -26,7 +26,9 @@ struct TrainJob {
 
 struct RunResult {
   Ending ending = Ending::done;
-  Figures figures;  // those of the closing block
+  Figures figures;       // those of the closing block
+  std::string summary;   // the text of summary.json
+  bool earlier = false;  // the run had finished before this launch, which did nothing
 };
 
 // Trains in the folder, going on from its newest sound checkpoint, and leaves summary.json there

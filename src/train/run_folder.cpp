@@ -4,17 +4,15 @@
 
 #include "config/settings.h"
 #include "core/arithmetic.h"
+#include "core/build_id.h"
 #include "core/error.h"
 #include "core/log.h"
+#include "model/model_hash.h"
 #include "report/plan_report.h"
+#include "train/earlier_run.h"
 
 namespace stoker {
 namespace {
-
-FolderLock make_and_lock(const std::string& path) {
-  make_folder(path);
-  return {path, FolderLock::IfBusy::refuse};
-}
 
 // Absent when there is none that can be read.
 JsonView read_summary(const RunFiles& files) {
@@ -26,13 +24,34 @@ JsonView read_summary(const RunFiles& files) {
 }
 
 Provenance provenance_of(const RunInputs& inputs) {
-  if (!inputs.init) return {inputs.data.hash};
-  return {inputs.data.hash, inputs.init_path, inputs.init->weights_hash(inputs.config.model)};
+  Provenance provenance{.data_hash = inputs.data.hash,
+                        .model_hash = model_hash(inputs.config.model)};
+  if (inputs.init) {
+    provenance.init = inputs.init_path;
+    provenance.init_hash = inputs.init->weights_hash(inputs.config.model);
+  }
+  if (inputs.branch) provenance.branch_step = inputs.branch->notes().state.step;
+  return provenance;
+}
+
+const char* start_flag(const Provenance& provenance) {
+  return provenance.branch_step > 0 ? "--from" : "--init";
 }
 
 std::string describe_start(const Provenance& provenance) {
   if (provenance.init.empty()) return "random weights";
-  return fmt::format("{} (weights' hash {})", provenance.init, provenance.init_hash);
+  return fmt::format("{} (by {}; weights' hash {})", provenance.init, start_flag(provenance),
+                     provenance.init_hash);
+}
+
+bool has_sound_model(const RunFiles& files) {
+  return Provenance::of_file(files.model()) &&
+         metadata_seal_is_intact(MappedFile(files.model()).bytes());
+}
+
+[[noreturn]] void refuse_model(const RunFiles& files) {
+  fail_input("{} holds a model that is damaged or not this run's; pick another --out",
+             files.folder);
 }
 
 }  // namespace
@@ -40,11 +59,16 @@ std::string describe_start(const Provenance& provenance) {
 RunFolder::RunFolder(const std::string& path, const RunInputs& inputs)
     : files_{path},
       provenance_(provenance_of(inputs)),
-      lock_(make_and_lock(path)),
-      checkpoint_(Checkpoint::newest(files_)) {
-  if (checkpoint_ || path_exists(files_.model())) {
+      held_(path),
+      forced_(inputs.force),
+      checkpoint_(forced_ ? std::nullopt : Checkpoint::newest(files_)) {
+  resumes_ = checkpoint_.has_value();
+  if (inputs.branch) earlier_seconds_ = inputs.branch->notes().total_seconds;
+  const bool has_model = path_exists(files_.model());
+  if (!forced_ && (resumes_ || has_model)) {
     take_up_earlier_run(inputs.config);
   } else {
+    if (has_model && !files_.holds_run()) refuse_model(files_);
     require_replaceable(files_.metrics(), is_metrics_file, "a run's metrics", "--out");
     require_replaceable(files_.summary(), is_run_summary, "a run's summary", "--out");
   }
@@ -57,17 +81,18 @@ Provenance RunFolder::provenance(int64_t step) const {
   return provenance;
 }
 
+Config RunFolder::written_config() const {
+  return config_from_toml(read_text_file(files_.config(), kMostConfigBytes), files_.config());
+}
+
 void RunFolder::take_up_earlier_run(const Config& config) {
   const std::string& path = files_.folder;
   const std::optional<Provenance> earlier =
       checkpoint_ ? checkpoint_->notes().provenance : Provenance::of_file(files_.model());
   if (!earlier || (!checkpoint_ && !(path_exists(files_.config()) && files_.holds_run()))) {
-    fail_input("{} holds a model that is damaged or not this run's; pick another --out", path);
+    refuse_model(files_);
   }
-  const Config before =
-      checkpoint_
-          ? checkpoint_->notes().config
-          : config_from_toml(read_text_file(files_.config(), kMostConfigBytes), files_.config());
+  const Config before = checkpoint_ ? checkpoint_->notes().config : written_config();
   refuse_conflicts(before, config);
   refuse_other_origin(*earlier);
 
@@ -83,14 +108,32 @@ void RunFolder::take_up_earlier_run(const Config& config) {
         "--init {0}",
         path);
   }
-  if (Provenance::of_file(files_.model()) && same_budget && summary["status"].text() == "done") {
+  if (same_budget && summary["status"].text() == "done" && has_sound_model(files_)) {
     finished_summary_ = summary;
   } else if (!checkpoint_ && provenance_.init_hash != earlier->init_hash) {
     fail_input(
-        "{} kept no checkpoint, and training it again needs --init {}; or pick another --out", path,
-        earlier->init);
+        "{} kept no checkpoint, and training it again needs {} {} and --force; or pick another "
+        "--out",
+        path, start_flag(*earlier), earlier->init);
   }
+  const std::string own_hash = provenance_.model_hash;  // the earlier files may have none
   provenance_ = *earlier;
+  provenance_.model_hash = own_hash;
+}
+
+void RunFolder::explain_finished(const RunInputs& inputs) const {
+  note(
+      "{} has finished already. Nothing was trained now: this result is that of an earlier "
+      "launch. To train again, add --force or pick another --out",
+      files_.folder);
+  if (finished_summary_["build"].text() != build_id()) {
+    note("warning: another build of stoker gave that result, so it does not test this one's code");
+  }
+  if (!path_exists(files_.config())) return;
+  for (const Change& change : changes(written_config(), inputs.config)) {
+    if (!inputs.given.has(change.key)) continue;
+    note("warning: that result is of {} = {}, not {}", change.key, change.before, change.now);
+  }
 }
 
 void RunFolder::refuse_conflicts(const Config& before, const Config& now) const {
@@ -98,8 +141,8 @@ void RunFolder::refuse_conflicts(const Config& before, const Config& now) const 
   for (const std::string& conflict : resume_conflicts(before, now)) lines += "\n  " + conflict;
   if (lines.empty()) return;
   fail_input(
-      "{} holds a run with other settings:{}\nGive those settings to resume it, pick "
-      "another --out, or start a new run from its weights with --init",
+      "{0} holds a run with other settings:{1}\nGive those settings to resume it, or add "
+      "--force to replace it. To go on with the new ones, pick another --out and add --from {0}",
       files_.folder, lines);
 }
 
@@ -110,11 +153,20 @@ void RunFolder::refuse_other_origin(const Provenance& before) const {
         "it, or pick another --out",
         files_.folder, before.data_hash, provenance_.data_hash);
   }
-  if (!provenance_.init.empty() && before.init_hash != provenance_.init_hash) {
+  if (!before.model_hash.empty() && before.model_hash != provenance_.model_hash) {
     fail_input(
-        "{} holds a run that began from {}, not from {}; leave out --init to resume it, or pick "
+        "{} holds a run of another model: its settings are the same, but the model's code has "
+        "changed (its hash was {}, and is now {}); add --force to replace it, or pick another "
+        "--out",
+        files_.folder, before.model_hash, provenance_.model_hash);
+  }
+  if (!provenance_.init.empty() && (before.init_hash != provenance_.init_hash ||
+                                    before.branch_step != provenance_.branch_step)) {
+    fail_input(
+        "{} holds a run that began from {}, not from {}; leave out {} to resume it, or pick "
         "another --out",
-        files_.folder, describe_start(before), describe_start(provenance_));
+        files_.folder, describe_start(before), describe_start(provenance_),
+        start_flag(provenance_));
   }
 }
 
@@ -131,6 +183,9 @@ void RunFolder::refuse_other_tokenizer(const Tokenizer& tokenizer) const {
 }
 
 void RunFolder::begin(const Config& config, const Dataset& data) const {
+  held_.require_in_place();
+  if (!resumes_) set_earlier_run_aside(files_, forced_ ? OldWeights::discard : OldWeights::keep);
+  if (!resumes_ && path_exists(files_.metrics())) write_file(files_.metrics(), "");
   const std::string text = to_toml(config);
   // Until a launch gets this far, config.toml is the user's. A refused one leaves only a summary.
   const bool begun = path_exists(files_.metrics()) || path_exists(files_.original_config());
@@ -181,10 +236,17 @@ void RunRecorder::on_checkpoint(Trainer& trainer, CheckpointReason reason) {
                               .total_seconds = folder_->earlier_seconds() + trainer.now(),
                               .device = trainer.engine().device().name(),
                               .micro_batch = request.micro_batch,
-                              .recompute = name_of(request.recompute.value_or(Recompute::none))};
+                              .recompute = name_of(request.recompute.value_or(Recompute::none)),
+                              .build = build_id()};
+  if (reason == CheckpointReason::before_warmdown) {
+    return checkpoints_.write_as(folder_->files().before_warmdown(), notes);
+  }
   // The metrics reach the disk first, so that no checkpoint is ahead of them.
   if (reason == CheckpointReason::periodic) {
-    return checkpoints_.write_in_background(notes, [this] { metrics_.sync(); });
+    return checkpoints_.write_in_background(notes, [this] {
+      metrics_.sync();
+      folder_->held().require_in_place();
+    });
   }
   metrics_.sync();
   checkpoints_.write(notes);

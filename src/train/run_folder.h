@@ -6,6 +6,7 @@
 
 #include "report/metrics_file.h"
 #include "train/checkpoint.h"
+#include "train/held_folder.h"
 #include "train/setup.h"
 #include "train/trainer.h"
 
@@ -16,10 +17,12 @@ namespace stoker {
 class RunFolder {
  public:
   // Throws InputError when the folder is in use, or holds other data, or holds a run with other
-  // settings, data or starting weights.
+  // settings, data, model code or starting weights.
   RunFolder(const std::string& path, const RunInputs& inputs);
 
   const RunFiles& files() const { return files_; }
+  HeldFolder& held() { return held_; }
+  const HeldFolder& held() const { return held_; }
 
   Provenance provenance(int64_t step = 0) const;
 
@@ -32,10 +35,15 @@ class RunFolder {
   // What earlier launches of this run took.
   double earlier_seconds() const { return earlier_seconds_; }
 
-  // Marks the run as under way, and writes its config and tokenizer.
+  // Says that the finished run's result is not this launch's.
+  void explain_finished(const RunInputs& inputs) const;
+
+  // Marks the run as under way, and writes its config and tokenizer. A run that does not go on from
+  // a checkpoint here first sets the earlier one aside.
   void begin(const Config& config, const Dataset& data) const;
 
  private:
+  Config written_config() const;
   void take_up_earlier_run(const Config& config);
   void refuse_conflicts(const Config& before, const Config& now) const;
   void refuse_other_origin(const Provenance& before) const;
@@ -43,7 +51,9 @@ class RunFolder {
 
   RunFiles files_;
   Provenance provenance_;
-  FolderLock lock_;
+  HeldFolder held_;
+  bool forced_;
+  bool resumes_ = false;
   JsonView finished_summary_;
   std::optional<Checkpoint> checkpoint_;
   double earlier_seconds_ = 0;

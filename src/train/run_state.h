@@ -14,9 +14,10 @@ struct RunState {
   double training_seconds = 0;
   std::vector<double> recent_losses;  // the oldest first
   std::vector<double> recent_grad_norms;
+  int64_t steps_on_other_data = 0;  // those before a branch that changed the data
 };
 
-enum class CheckpointReason : uint8_t { periodic, stopping, finished };
+enum class CheckpointReason : uint8_t { periodic, stopping, finished, before_warmdown };
 
 // Of `value` against the last `window` of `history`. Nothing until there are that many, or when
 // they are all equal.

@@ -7,8 +7,8 @@
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "core/log.h"
-#include "formats/provenance.h"
 #include "ranks/launch.h"
+#include "train/origin.h"
 
 namespace stoker {
 namespace {
@@ -75,15 +75,19 @@ bool same_tokens(const Tokenizer& a, const Tokenizer& b) {
   return true;
 }
 
-std::optional<StoredModel> load_init(const std::string& path, const std::string& runs_own) {
-  if (path.empty()) return std::nullopt;
-  try {
-    return load_model(path);
-  } catch (const InputError& error) {
-    if (path != runs_own) throw;
-    note("the run has begun, so it does without --init ({})", error.what());
-    return std::nullopt;
+// The same shards must keep the meaning that they had when the run began.
+void keep_runs_tokenizer(const Tokenizer& own, const std::string& data_path, Dataset& data) {
+  if (!data.tokenizer) {
+    note("warning: {} has lost its tokenizer, so the run keeps its own", data_path);
+    data.token_bytes = own.byte_lengths();
+  } else if (data.tokenizer->vocab_size() != own.vocab_size() ||
+             !same_tokens(*data.tokenizer, own)) {
+    fail_input(
+        "the tokenizer of {} has changed since this run began; put the run's tokenizer.json back "
+        "there, or pick another --out",
+        data_path);
   }
+  data.tokenizer = own;
 }
 
 }  // namespace
@@ -170,35 +174,37 @@ Dataset open_data(const std::string& path, const std::optional<Tokenizer>& model
   return data;
 }
 
+Inherit inherit_by(const std::string& init, const std::string& from, bool keep_recipe) {
+  if (from.empty()) return keep_recipe ? Inherit::recipe : Inherit::weights;
+  if (!init.empty())
+    fail_input("--init and --from both say where the run starts; keep one of them");
+  return Inherit::state;
+}
+
 RunInputs open_inputs(const Settings& settings, const std::string& data_path,
-                      const std::string& init_path, const std::string& run_path) {
-  const std::string runs_init =
-      run_path.empty() ? "" : Provenance::of_run({run_path}).value_or(Provenance{}).init;
-  RunInputs inputs{
-      .init = load_init(init_path, runs_init), .init_path = init_path, .given = settings};
-  ConfigDefaults defaults;
-  std::optional<Tokenizer> tokenizer;
-  if (inputs.init) {
-    defaults.model = inputs.init->config;
-    tokenizer = inputs.init->tokenizer;
-    if (!inputs.init->training_caveat.empty())
-      note("{}: {}", init_path, inputs.init->training_caveat);
-  } else if (!runs_init.empty()) {
-    const QuietLog quiet;  // the resume says which of the run's files it takes
-    const StoredModel own = load_model(run_path);
-    defaults.model = own.config;
-    tokenizer = own.tokenizer;
-  }
+                      const std::string& init_path, const std::string& run_path,
+                      const StartOptions& options) {
+  const Origin origin(init_path, run_path, options);
+  RunInputs inputs{.init = origin.init(),
+                   .init_path = init_path,
+                   .given = settings,
+                   .force = options.force,
+                   .branch = origin.branch()};
+  ConfigDefaults defaults = origin.defaults();
   // Preparing text can take minutes, so mistakes in the settings are found first.
-  inputs.config = settings.resolve(defaults);
+  inputs.config = origin.resolve(settings, defaults);
+  origin.review(settings, inputs.config);
   if (data_path.empty()) return inputs;
 
   std::optional<int64_t> text_vocab;
   if (inputs.config.preset == "tiny") text_vocab = kTinyTextVocab;
   if (settings.has("model.vocab") || defaults.model) text_vocab = inputs.config.model.vocab;
-  inputs.data = open_data(data_path, tokenizer, text_vocab);
+  inputs.data = open_data(data_path, origin.tokenizer(), text_vocab);
+  if (const std::optional<Tokenizer> own = origin.tokenizer_used_on(inputs.data)) {
+    keep_runs_tokenizer(*own, data_path, inputs.data);
+  }
   if (inputs.data.tokenizer) defaults.vocab = inputs.data.tokenizer->vocab_size();
-  inputs.config = settings.resolve(defaults);
+  inputs.config = origin.resolve(settings, defaults);
   inputs.data.limit_ids(inputs.config.model.vocab);
   return inputs;
 }

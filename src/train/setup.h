@@ -13,6 +13,8 @@
 // From settings to an engine on a device.
 namespace stoker {
 
+class Checkpoint;
+
 enum class Purpose : uint8_t { training, evaluation };
 
 // For a card, or without one the CPU, that has `free_bytes` of memory. Throws InputError for a
@@ -59,6 +61,21 @@ void install_weights(Engine& engine, const StoredModel& model);
 Dataset open_data(const std::string& path, const std::optional<Tokenizer>& model_tokenizer,
                   std::optional<int64_t> text_vocab = std::nullopt);
 
+// What a new run takes from the model that it starts from. Each includes those before it.
+enum class Inherit : uint8_t {
+  weights,
+  recipe,  // the settings of the run that trained them, in place of a preset
+  state,   // the optimizer's state and the step: the new run is a branch
+};
+
+// By the flags --init, --from and --keep-recipe. Throws InputError when both paths are given.
+Inherit inherit_by(const std::string& init, const std::string& from, bool keep_recipe);
+
+struct StartOptions {
+  Inherit inherit = Inherit::weights;
+  bool force = false;  // start again in a folder that holds a run
+};
+
 // A config that follows its data and the weights it starts from.
 struct RunInputs {
   Config config;
@@ -66,11 +83,14 @@ struct RunInputs {
   std::optional<StoredModel> init;
   std::string init_path;  // as typed
   Settings given;
+  bool force = false;
+  std::shared_ptr<const Checkpoint> branch;  // the one that `init` is, for a branch
 };
 
 // Any path may be empty. A run in `run_path` that began from a model supplies that model's shape
 // and tokenizer itself, if the model is not named again or has gone.
 RunInputs open_inputs(const Settings& settings, const std::string& data_path,
-                      const std::string& init_path, const std::string& run_path = "");
+                      const std::string& init_path, const std::string& run_path = "",
+                      const StartOptions& options = {});
 
 }  // namespace stoker

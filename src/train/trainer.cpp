@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/log.h"
 #include "data/prefetcher.h"
-#include "optim/schedule.h"
 
 namespace stoker {
 namespace {
@@ -43,12 +43,15 @@ Ending Trainer::run() {
   if (progress() < 1) train_until_spent_or_stopped();
   if (progress() < 1) {
     checkpoint(CheckpointReason::stopping);
+    rethrow_data_failure();
     return Ending::stopped;
   }
   for (Observer* observer : inputs_.observers) observer->on_trained(*this);
   checkpoint(CheckpointReason::finished);
   stop_asked_ = false;  // it came too late to save any step
-  return evaluate() ? Ending::done : Ending::stopped;
+  if (evaluate()) return Ending::done;
+  rethrow_data_failure();
+  return Ending::stopped;
 }
 
 void Trainer::train_until_spent_or_stopped() {
@@ -59,17 +62,27 @@ void Trainer::train_until_spent_or_stopped() {
   for (int64_t i = 0; i < kPrefetchedBatches; ++i) {
     buffers.emplace_back(reinterpret_cast<int32_t*>(memory.get()) + i * size, size);
   }
-  Prefetcher prefetcher(buffers, [this, first = state_.step](int64_t batch, auto rows) {
-    inputs_.batches(first + batch, rows);
-  });
+  const int64_t first = state_.step - state_.steps_on_other_data;
+  Prefetcher prefetcher(
+      buffers, [this, first](int64_t batch, auto rows) { inputs_.batches(first + batch, rows); });
   engine_->compile();
 
   lap_start_ = saved_at_ = now();
   while (progress() < 1) {
+    std::span<const int32_t> rows;
+    read_data([&] { rows = prefetcher.acquire(); });
     if (stop_wanted() || (evaluation_due() && !evaluate()) || stop_wanted()) break;
-    const StepRecord record = take_step(prefetcher.acquire());
+    const bool rate_was_held = !in_warmdown();
+    const StepRecord record = take_step(rows);
     prefetcher.release();
     for (Observer* observer : inputs_.observers) observer->on_step(*this, record);
+    if (config_.checkpoint.before_warmdown && rate_was_held && in_warmdown()) {
+      off_the_clock([this] {
+        for (Observer* observer : inputs_.observers) {
+          observer->on_checkpoint(*this, CheckpointReason::before_warmdown);
+        }
+      });
+    }
     if (progress() < 1 && checkpoint_due()) checkpoint(CheckpointReason::periodic);
   }
   engine_->device().synchronize();
@@ -86,7 +99,7 @@ StepRecord Trainer::take_step(std::span<const int32_t> rows) {
   record.skipped |= is_spike(summary.grad_norm, train.skip_gradient_z, train.spike_window,
                              state_.recent_grad_norms, record.grad_norm_z);
 
-  const SchedulePoint point{state_.step, progress(), train.seconds > 0 ? 0 : train.last_step()};
+  const SchedulePoint point = schedule_point();
   if (record.skipped) {
     ++state_.skipped_steps;
   } else {
@@ -144,14 +157,53 @@ double Trainer::progress() const {
                   share(state_.training_seconds, train.seconds));
 }
 
+SchedulePoint Trainer::schedule_point() const {
+  return {state_.step, progress(), config_.train.seconds > 0 ? 0 : config_.train.last_step()};
+}
+
+bool Trainer::in_warmdown() const {
+  const OptimConfig& optim = config_.optim;
+  if (optim.schedule != ScheduleKind::wsd && optim.schedule != ScheduleKind::trapezoid)
+    return false;
+  const OptimConfig fall_alone{.schedule = optim.schedule, .warmdown = optim.warmdown};
+  return rate_share(fall_alone, 0, schedule_point()) < 1;
+}
+
 std::optional<double> Trainer::tokens_per_second() const {
   if (state_.training_seconds <= 0) return std::nullopt;
   const int64_t timed_steps = state_.step - config_.train.untimed_steps;
   return static_cast<double>(timed_steps * config_.train.batch_tokens) / state_.training_seconds;
 }
 
+// Data that cannot be read leaves the weights sound, so it stops the run as a signal does.
+void Trainer::read_data(const std::function<void()>& read) {
+  try {
+    read();
+  } catch (const std::exception& failure) {
+    data_failure_ = std::current_exception();
+    data_failure_text_ = failure.what();
+  }
+}
+
+// Every rank throws, whichever of them met the failure.
+void Trainer::rethrow_data_failure() const {
+  constexpr size_t kMessageBytes = 2048;
+  std::vector<char> message(data_failure_text_.begin(), data_failure_text_.end());
+  message.resize(kMessageBytes - 1);
+  message.push_back('\0');
+  const std::vector<char> all = engine_->ranks().gather(message);
+  const auto first = std::ranges::find_if(all, [](char letter) { return letter != '\0'; });
+  if (!data_failure_ && first == all.end()) return;
+  if (config_.checkpoint.keep > 0 && state_.step > 0) {
+    note("the run is saved after step {}; it can be resumed once the data is mended", state_.step);
+  }
+  if (data_failure_) std::rethrow_exception(data_failure_);
+  fail_run("rank {}: {}", (first - all.begin()) / kMessageBytes, &*first);
+}
+
 bool Trainer::stop_wanted() {
-  return engine_->ranks().any(stop_asked_ || (inputs_.interrupted && inputs_.interrupted()));
+  return engine_->ranks().any(stop_asked_ || data_failure_ ||
+                              (inputs_.interrupted && inputs_.interrupted()));
 }
 
 bool Trainer::evaluation_due() const {
@@ -163,7 +215,9 @@ bool Trainer::evaluation_due() const {
 bool Trainer::evaluate() {
   if (!inputs_.evaluate) return true;
   std::optional<Evaluation> result;
-  off_the_clock([&] { result = inputs_.evaluate([this] { return stop_wanted(); }); });
+  const auto score = [&] { result = inputs_.evaluate([this] { return stop_wanted(); }); };
+  // Other ranks would be waiting inside the evaluation, and could not join a save.
+  off_the_clock([&] { engine_->ranks().count() == 1 ? read_data(score) : score(); });
   if (!result) return false;
   if (!(result->loss <= config_.train.max_loss)) {
     fail_run("training diverged: the validation loss after step {} is {:.4g}; lower optim.lr",

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <exception>
 #include <functional>
 #include <optional>
 #include <span>
 #include <vector>
 
 #include "config/config.h"
+#include "optim/schedule.h"
 #include "report/records.h"
 #include "runtime/engine.h"
 #include "runtime/throughput.h"
@@ -36,8 +38,8 @@ class Observer {
 
 // What a Trainer reads. Only `batches` is required.
 struct TrainerInputs {
-  // Fills in the rows, of sequence_length + 1 tokens, of the step that follows `steps_done`. It
-  // runs ahead on another thread.
+  // Fills in the rows, of sequence_length + 1 tokens, of the step that follows `steps_done` steps
+  // on this data. It runs ahead on another thread.
   std::function<void(int64_t steps_done, std::span<int32_t> rows)> batches;
   // Gives nothing when `interrupted` cut it short.
   std::function<std::optional<Evaluation>(const std::function<bool()>& interrupted)> evaluate;
@@ -57,7 +59,8 @@ class Trainer {
   // `state` says how far the engine's weights have come.
   Trainer(Config config, Engine& engine, TrainerInputs inputs, RunState state = {});
 
-  // Throws RunError, before that step's update, when the loss is not finite or has exploded.
+  // Throws RunError, before that step's update, when the loss is not finite or has exploded. What
+  // reading the data throws is thrown again after a checkpoint.
   Ending run();
 
   // Ends the run, with a checkpoint, before the next step.
@@ -75,6 +78,9 @@ class Trainer {
   // The share of the budget that is spent.
   double progress() const;
 
+  // Where the schedule stands before the next step.
+  SchedulePoint schedule_point() const;
+
   // Over all the timed steps so far.
   std::optional<double> tokens_per_second() const;
 
@@ -83,7 +89,10 @@ class Trainer {
   StepRecord take_step(std::span<const int32_t> rows);
   void check_health(const GradientSummary& summary) const;
   double end_lap();
+  void read_data(const std::function<void()>& read);
+  void rethrow_data_failure() const;
   bool stop_wanted();
+  bool in_warmdown() const;
   bool evaluation_due() const;
   bool evaluate();
   bool checkpoint_due() const;
@@ -97,6 +106,8 @@ class Trainer {
   double saved_at_ = 0;
   int64_t saved_step_;
   bool stop_asked_ = false;
+  std::exception_ptr data_failure_;
+  std::string data_failure_text_;
 };
 
 }  // namespace stoker

@@ -34,6 +34,16 @@ def test_a_config_resolves_and_refuses_at_once(tmp_path):
         api.Config("tiny", {"model.layer": 2})
 
 
+def test_it_tells_an_earlier_result_forces_and_branches(train, tmp_path):
+    assert [train(**options).earlier for options in ({}, {}, {"force": True})] == [
+        False,
+        True,
+        False,
+    ]
+    branch = train("branch", {"train.steps": 8}, branch_from=tmp_path / "run")
+    assert [line["step"] for line in read_steps(branch.folder)] == [7, 8]
+
+
 def test_it_trains_evaluates_and_samples_as_the_command_does(train, stoker, prose_shards, tmp_path):
     steps, validations, heads = [], [], []
 

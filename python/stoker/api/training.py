@@ -53,6 +53,7 @@ class Validation:
 class Result:
     folder: Path
     summary: Mapping[str, Any]  # summary.json
+    earlier: bool = False  # the run had finished before this call, which trained nothing
 
     @property
     def finished(self) -> bool:
@@ -73,8 +74,11 @@ def train(
     on_step: Callable[[Step], object] | None = None,
     on_validation: Callable[[Validation], object] | None = None,
     progress: bool = True,
+    branch_from: StrPath = "",
+    keep_recipe: bool = False,
+    force: bool = False,
 ) -> Result:
-    """Trains, or resumes the run in `out`, as `stoker train` does.
+    """Trains, or resumes the run in `out`, as `stoker train` does. `branch_from` is its --from.
 
     The callbacks' time is left out of the budget. Ctrl-C, or an exception in a callback, saves a
     checkpoint and is then raised here. So does SIGTERM, as SystemExit(143).
@@ -82,9 +86,11 @@ def train(
     arguments = (config if isinstance(config, Config) else Config(config)).arguments
     paths = engine_path(data), engine_path(out), engine_path(init), engine_path(hellaswag)
     callbacks = _adapted(on_step, Step), _adapted(on_validation, Validation)
+    parent = engine_path(branch_from)
+    earlier = False
     with _sigterm_as_exit(), suppress(StopTraining):
-        native.train(arguments, *paths, *callbacks, progress)
-    return Result(local_path(out), read_summary(local_path(out)))
+        earlier = native.train(arguments, *paths, *callbacks, progress, parent, keep_recipe, force)
+    return Result(local_path(out), read_summary(local_path(out)), earlier)
 
 
 @contextmanager

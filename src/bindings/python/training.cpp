@@ -88,28 +88,35 @@ class Callbacks : public Observer {
 };
 
 RunInputs open(const Words& settings, const std::string& data, const std::string& init,
-               const std::string& out = "") {
+               const std::string& out = "", const StartOptions& start = {}) {
   return interruptibly(
-      [&] { return open_inputs(Settings::from_arguments(settings), data, init, out); });
+      [&] { return open_inputs(Settings::from_arguments(settings), data, init, out, start); });
 }
 
-void train(const Words& settings, const std::string& data, const std::string& out,
+// True when the run had finished before this call.
+bool train(const Words& settings, const std::string& data, const std::string& out,
            const std::string& init, const std::string& hellaswag, nb::handle on_step,
-           nb::handle on_validation, bool progress) {
+           nb::handle on_validation, bool progress, const std::string& from, bool keep_recipe,
+           bool force) {
   if (data.empty() || out.empty()) fail_input("data and out need a path");
   const Clock clock = [start = seconds_since_launch()] { return seconds_since_launch() - start; };
-  TrainJob job{.inputs = open(settings, data, init, out), .folder = out, .clock = clock};
+  const StartOptions options{inherit_by(init, from, keep_recipe), force};
+  TrainJob job{.inputs = open(settings, data, from.empty() ? init : from, out, options),
+               .folder = out,
+               .clock = clock};
   if (!hellaswag.empty()) job.read_questions(hellaswag);
   Console console;
   Callbacks callbacks(on_step, on_validation, job.inputs.data.tokenizer);
   if (progress) job.observers.push_back(&console);
   job.observers.push_back(&callbacks);
   job.interrupted = [&] { return callbacks.interrupted(); };
+  bool earlier = false;
   {
     const nb::gil_scoped_release release;
-    run_job(job);
+    earlier = run_job(job).earlier;
   }
   callbacks.rethrow();
+  return earlier;
 }
 
 }  // namespace
@@ -121,7 +128,7 @@ void add_training(nb::module_& module) {
                return to_toml(open(settings, data, init).config);
              });
   module.def("train", train, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-             nb::arg().none(), nb::arg().none(), nb::arg());
+             nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
 }
 
 }  // namespace stoker::python
