@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from stoker.errors import InputError, StokerError, missing_library
 
@@ -27,7 +28,18 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
+def _log_to_wandb(folder: str, steps_done: str) -> Iterator[str]:
+    try:
+        from stoker.wandb_log import follow
+    except ModuleNotFoundError as error:
+        raise missing_library("train.wandb", error, "wandb") from error
+    return follow(Path(folder), int(steps_done))
+
+
 def _run(task: str, source: str, *details: str) -> Iterator[str]:
+    if task == "wandb":
+        yield from _log_to_wandb(source, *details)
+        return
     try:
         if task in ("parquet", "arrow", "table"):
             yield from (json.dumps({"text": text}) for text in _texts(task, source, *details))
