@@ -58,6 +58,13 @@ bool is_listed(std::string_view extension, std::string_view list) {
   return !extension.empty() && list.find(std::string(extension) + ' ') != std::string_view::npos;
 }
 
+// Fast for what is rare.
+int64_t count_of(std::string_view part, std::string_view text) {
+  int64_t count = 0;
+  for (size_t at = 0; (at = text.find(part, at)) != std::string_view::npos; ++at) ++count;
+  return count;
+}
+
 }  // namespace
 
 std::optional<KnownFormat> recognise(std::string_view start) {
@@ -96,10 +103,11 @@ bool is_text_extension(std::string_view extension) {
 
 bool is_plain_text(std::string_view text, bool named_as_text) {
   text = text.substr(0, 4096);
+  int64_t controls = 0;
+  for (char control = 0; control < '\b'; ++control) controls += count_of({&control, 1}, text);
+  const int64_t odd = controls + count_of("\xEF\xBF\xBD", text);
+  if (odd == 0) return true;
   const int64_t characters = std::ssize(text) - std::ranges::count_if(text, is_utf8_continuation);
-  const int64_t controls = std::ranges::count_if(text, [](uint8_t byte) { return byte < '\b'; });
-  int64_t odd = controls;
-  for (size_t at = 0; (at = text.find("\xEF\xBF\xBD", at)) != std::string_view::npos; ++at) ++odd;
   if (!named_as_text && controls * 100 > characters) return false;
   return odd < (named_as_text ? 16 : 4) || odd * 5 < characters;
 }

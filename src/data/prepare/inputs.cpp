@@ -83,8 +83,9 @@ NextBlock Input::open_stored(const ReadOptions& options) {
     std::rewind(replay_.get());
   }
   bytes_read_ = 0;
-  return [this, file, keep, block = std::string(kBlockBytes, '\0')]() mutable {
-    const int64_t size = file ? file->read(block.data(), kBlockBytes) : read_pipe(block, keep);
+  const int64_t block_bytes = file ? std::clamp(size_, kBlockBytes / 16, kBlockBytes) : kBlockBytes;
+  return [this, file, keep, block_bytes, block = std::string(block_bytes, '\0')]() mutable {
+    const int64_t size = file ? file->read(block.data(), block_bytes) : read_pipe(block, keep);
     bytes_read_ += size;
     return std::string_view(block.data(), size);
   };

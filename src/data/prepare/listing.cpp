@@ -37,15 +37,15 @@ class Lister {
     if (is_folder(path)) {
       if (!by_pattern || !holds_results(path)) add_folder(path);
     } else if (by_pattern && is_regular_file(path)) {
-      add_found(path, false);
+      add_found(identify(parent_folder(path)), path, false);
     } else {
       inputs_.emplace_back(path, false);
     }
   }
 
  private:
-  void add_found(const std::string& path, bool in_folder) {
-    if (!files_.emplace(identify(parent_folder(path)), file_name(path)).second) return;
+  void add_found(FileIdentity folder, const std::string& path, bool in_folder) {
+    if (!files_.emplace(folder, file_name(path)).second) return;
     Input input(path, in_folder);
     if (input.size() == 0) {
       // An empty text has no document, and may be a log that is about to begin.
@@ -57,10 +57,11 @@ class Lister {
   }
 
   void add_folder(const std::string& folder) {
-    if (!folders_.insert(identify(folder)).second) return;  // links may lead round in a circle
+    const FileIdentity identity = identify(folder);
+    if (!folders_.insert(identity).second) return;  // links may lead round in a circle
     if (has_saved_splits(folder)) return add_split(folder);
     if (const auto files = saved_files(folder)) {
-      for (const std::string& path : *files) add_found(path, false);
+      for (const std::string& path : *files) add_found(identity, path, false);
       return;
     }
     const RunFiles run{folder};
@@ -77,7 +78,7 @@ class Lister {
       if (is_folder(path)) {
         if (!holds_results(path)) add_folder(path);
       } else if (is_regular_file(path)) {
-        add_found(path, true);
+        add_found(identity, path, true);
       } else {
         note("skipping {}: it is a broken link or no ordinary file", path);
       }

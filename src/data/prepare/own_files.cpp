@@ -3,7 +3,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
 
 #include "core/files.h"
@@ -48,9 +47,15 @@ bool is_own_log(const std::string& path) {
   // A manual or a program may quote a log.
   if (is_text_extension(extension) && extension != ".txt" && extension != ".log") return false;
   const std::string start = '\n' + first_bytes(path, 4096);
-  return std::ranges::any_of(kLogMarks, [&](const auto& mark) {
-    return start.find(mark[1], start.find(mark[0])) != std::string::npos;
-  });
+  for (size_t at = 0; at != std::string::npos; at = start.find('\n', at + 1)) {
+    const std::string_view rest = std::string_view(start).substr(at);
+    for (const auto& [first, second] : kLogMarks) {
+      // Comparing one letter first keeps this quick in a folder of a million files.
+      if (start[at + 1] != first[1] || !rest.starts_with(first)) continue;
+      if (rest.find(second) != std::string_view::npos) return true;
+    }
+  }
+  return false;
 }
 
 }  // namespace stoker
