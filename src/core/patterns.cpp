@@ -7,16 +7,17 @@
 
 #include "core/error.h"
 #include "core/files.h"
+#include "core/process.h"
 
 namespace stoker {
 namespace {
 
 using Paths = std::vector<std::string>;
 
-Paths glob_matches(const std::string& pattern, int flags = 0) {
+Paths glob_matches(const std::string& pattern) {
   glob_t found{};
   Paths paths;
-  if (glob(pattern.c_str(), GLOB_NOSORT | GLOB_BRACE | flags, nullptr, &found) == 0) {
+  if (glob(pattern.c_str(), GLOB_NOSORT | GLOB_BRACE, nullptr, &found) == 0) {
     paths.assign(found.gl_pathv, found.gl_pathv + found.gl_pathc);
   }
   globfree(&found);
@@ -72,18 +73,10 @@ void add_matches(const std::string& done, const std::string& pattern, Paths& pat
 
 std::vector<std::string> expand_pattern(const std::string& pattern) {
   if (path_exists(pattern)) return {pattern};
-  std::string home;
-  std::string rest = pattern;
-  if (pattern.starts_with('~')) {
-    const std::string user = pattern.substr(0, pattern.find('/'));
-    if (const Paths found = glob_matches(escaped(user), GLOB_TILDE_CHECK); !found.empty()) {
-      home = found[0];
-      rest.erase(0, user.size());
-    }
-    if (path_exists(home + rest)) return {home + rest};
-  }
+  const std::string whole = expand_home(pattern);
+  if (path_exists(whole)) return {whole};
   Paths paths;
-  add_matches(home, rest, paths);
+  add_matches("", whole, paths);
   std::sort(paths.begin(), paths.end());
   paths.erase(std::unique(paths.begin(), paths.end()), paths.end());
   return paths;

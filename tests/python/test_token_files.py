@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from data_folders import files_in, read_ids
-from runs import SMALL, outcome, write_shard
+from runs import SMALL, outcome, read_steps, start, wait_for_step, write_shard
 
 
 @pytest.fixture
@@ -123,3 +123,17 @@ def test_a_broken_copy_is_found_with_whatever_the_folder_records(train, prepared
     record.unlink()
     shard.write_bytes(broken)
     assert "train_000000.bin ends in a long run of id 0" in train(prepared, "other")
+
+
+def test_a_shard_cut_short_under_a_run_ends_it_with_a_checkpoint(stoker, prepared, tmp_path):
+    run, shard = tmp_path / "run", prepared / "train_000000.bin"
+    command = ("train", *SMALL, "train.steps=1e6", "--data", prepared, "--out", run)
+    sound = shard.read_bytes()
+    with start(stoker, *command) as process:
+        wait_for_step(process, run, 2)
+        shard.write_bytes(b"")
+        assert "train_000000.bin was changed" in process.communicate(timeout=60)[1]
+    assert process.returncode == 1
+    shard.write_bytes(sound)
+    done = len(read_steps(run))
+    assert f"resuming after step {done}," in stoker(*command, "--stop-at", done + 1).stderr
