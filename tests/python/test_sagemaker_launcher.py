@@ -317,6 +317,12 @@ def test_a_mistake_is_caught_before_any_upload_or_job(cloud, flags, message):
     assert not cloud.keys("") + cloud.sagemaker.requests
 
 
+def test_a_mixtures_file_is_not_sent_without_its_sources(tmp_path):
+    (tmp_path / "mix.toml").write_text('sources.a = "prose.txt"')
+    with pytest.raises(InputError, match="without its sources"):
+        train("--dry-run", "--data", "mix.toml")
+
+
 def test_the_quota_must_cover_the_jobs_at_once(cloud, tmp_path):
     with pytest.raises(InputError, match="is 4, and this needs 5"):
         sweep(tmp_path, "", "--parallel", "5")

@@ -100,17 +100,23 @@ def test_a_finished_sweep_is_no_result_for_another_tokenizer(stoker, begun, tmp_
     assert "has changed since the sweep began" in stoker.refuses(*go_on(tmp_path))
 
 
+@pytest.mark.parametrize("given", ["data", "mix.toml"])
 def test_data_that_changes_during_a_sweep_stops_it_and_costs_no_candidate(
-    stoker, prose_shards, tmp_path
+    stoker, prose_shards, tmp_path, given
 ):
     data = shutil.copytree(prose_shards, tmp_path / "data")
     text = BASELINE.replace("steps = 12", "steps = 300") + LOSER
     out = tmp_path / "out"
-    process = start(stoker, write_sweep(tmp_path, "data", text), out, stderr=subprocess.PIPE)
+    (tmp_path / "mix.toml").write_text('sources.a = "data"\n[[stages]]\nweights.a = 1')
+    process = start(stoker, write_sweep(tmp_path, given, text), out, stderr=subprocess.PIPE)
     wait_for(lambda: len(training_trials(out)) >= 2, process)
-    for name in ("prepared.json", "tokenizer.json"):
-        (data / name).unlink()
-    assert b"has changed since the sweep began" in process.communicate()[1]
+    if given == "data":
+        (data / "prepared.json").unlink()
+        (data / "tokenizer.json").unlink()
+    else:
+        data.rename(tmp_path / "elsewhere")
+    reason = b"has changed since the sweep began" if given == "data" else b"cannot check"
+    assert reason in process.communicate()[1]
     assert process.returncode == 2
     shutil.copytree(prose_shards, data, dirs_exist_ok=True)
     stoker(*go_on(tmp_path))
@@ -132,7 +138,7 @@ def test_a_sweep_with_no_result_yet_starts_afresh_on_other_data(stoker, begun, p
     assert earlier["data_hash"] not in hashes
 
 
-@pytest.mark.parametrize("whose", ["lr = 0.001"], ids=["baseline"])
+@pytest.mark.parametrize("whose", ["lr = 0.001", "lr = 0.01"], ids=["baseline", "best"])
 @pytest.mark.parametrize("moved", [3], indirect=True)  # earlier formats have no hash of the model
 def test_a_build_with_another_model_is_refused(stoker, moved, whose):
     script = f"""[ "$1" = identify ] && grep -qx 'optim.{whose}' "$2" && {{

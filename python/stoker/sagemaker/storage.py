@@ -27,6 +27,11 @@ def locate_data(data: str, target: Target, out: Path | None = None) -> Data:
         # Without the slash, the prefix data/v1 would take in data/v10 too.
         return Data(data.rstrip("/") + "/", {})
     path = Path(data)
+    if path.is_file() and path.suffix.lower() == ".toml":
+        raise InputError(
+            f"{data} would go to S3 without its sources; name it mixture.toml, put the sources in "
+            "its folder, and give that folder"
+        )
     files = {path.name: path} if path.is_file() else _files_under(path, out)
     if not files:
         raise InputError(f"there is no data at {data}; name a folder, a file or an s3:// folder")

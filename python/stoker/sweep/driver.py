@@ -121,6 +121,7 @@ class Sweep:
         trial = record.trials.setdefault(name, Trial(name))
         if refusal is not None:
             trial.state, trial.reason = State.REJECTED, refusal
+            self._raise_if_incomparable([trial])  # missing data is not the candidate's fault
         self._save()
         if refusal is None:
             self._started_a_trial = True

@@ -26,7 +26,7 @@ class OriginWatch:
         self._record = record
         self._folder = folder
         self._trains_here = trains_here  # if not, this machine's build has no part in the scores
-        self._stamps = set(self._file_stamps())
+        self._signs = self._signs_of_change()
 
     def begin(self) -> None:
         """Raises InputError if the sweep cannot go on. It changes nothing on disk before that."""
@@ -50,11 +50,11 @@ class OriginWatch:
         record.origin = now
 
     def change(self) -> str | None:
-        """What has changed since `begin`, if anything. Cheap while no file has been touched."""
-        stamps, before = set(self._file_stamps()), self._record.origin
-        if stamps == self._stamps or before is None:
+        """What has changed since `begin`, if anything. Cheap while there is no sign of one."""
+        signs, before = self._signs_of_change(), self._record.origin
+        if signs == self._signs or before is None:
             return None
-        self._stamps = stamps
+        self._signs = signs
         try:
             return self._change(before, self._identify({}))
         except InputError as error:
@@ -134,6 +134,14 @@ class OriginWatch:
             model_hash=facts["model_hash"],
             settings=flatten(tomllib.loads(facts["config"])),
         )
+
+    def _signs_of_change(self) -> set[object]:
+        """A mixture's sources may lie anywhere, so a failure or a new hash is a sign too."""
+        outcomes = (
+            trial.name if trial.failed else trial.summary.get("data_hash")
+            for trial in self._record.trials.values()
+        )
+        return {*self._file_stamps(), *outcomes}
 
     def _file_stamps(self) -> Iterator[tuple[str, int, int]]:
         paths = [find_binary(), Path(self._record.data)]
