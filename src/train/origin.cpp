@@ -104,7 +104,7 @@ Origin::Origin(const std::string& init_path, const std::string& run_path,
     fail_input("--force would delete {}, which the run is to start from; pick another --out",
                init_path);
   }
-  if (!run_path.empty() && !options.force) load_own(run_path);
+  if (!run_path.empty() && !options.force) load_own(run_path, !init_path.empty());
   const bool resumes_branch = provenance_.branch_step > 0;
   is_branch_ = resumes_branch || options.inherit == Inherit::state;
   // A branch's parent often goes on training, and its folder then means another checkpoint.
@@ -127,11 +127,12 @@ Origin::Origin(const std::string& init_path, const std::string& run_path,
 }
 
 // RunFolder says what is damaged, and which of the run's files it takes.
-void Origin::load_own(const std::string& run_path) {
+void Origin::load_own(const std::string& run_path, bool has_init) {
   const QuietLog quiet;
   const RunFiles run{run_path};
   std::vector<std::string> files = run.checkpoints();
   files.push_back(run.model());
+  std::string began_from;
   for (const std::string& file : files) {
     const std::optional<Provenance> provenance = Provenance::of_file(file);
     if (!provenance) continue;
@@ -140,9 +141,14 @@ void Origin::load_own(const std::string& run_path) {
       provenance_ = *provenance;
       return;
     } catch (const InputError&) {
-      continue;
+      began_from = provenance->init;
     }
   }
+  if (has_init || began_from.empty()) return;
+  fail_input(
+      "every checkpoint of {} is damaged, and it began from {}; name that model again to start "
+      "again from it",
+      run_path, began_from);
 }
 
 void Origin::load_init(const std::string& path, Inherit inherit) {

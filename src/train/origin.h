@@ -31,7 +31,7 @@ class Origin {
   std::optional<Tokenizer> tokenizer_used_on(const Dataset& data) const;
 
  private:
-  void load_own(const std::string& run_path);
+  void load_own(const std::string& run_path, bool has_init);
   void load_init(const std::string& path, Inherit inherit);
   const StoredModel* model() const;
 

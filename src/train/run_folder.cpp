@@ -49,6 +49,17 @@ bool has_sound_model(const RunFiles& files) {
          metadata_seal_is_intact(MappedFile(files.model()).bytes());
 }
 
+// A resume may leave out --init, and must not then start again from random weights.
+void refuse_lost_start(const RunFiles& files) {
+  const JsonView summary = read_summary(files);
+  const std::optional<std::string> init = summary["init"].text();
+  if (!init || summary["num_steps"].integer() <= 0) return;
+  fail_input(
+      "{} has no checkpoint left, and it began from {}; name that model again to start again from "
+      "it, or add --force to start from random weights",
+      files.folder, *init);
+}
+
 [[noreturn]] void refuse_model(const RunFiles& files) {
   fail_input("{} holds a model that is damaged or not this run's; pick another --out",
              files.folder);
@@ -69,6 +80,7 @@ RunFolder::RunFolder(const std::string& path, const RunInputs& inputs)
     take_up_earlier_run(inputs.config);
   } else {
     if (has_model && !files_.holds_run()) refuse_model(files_);
+    if (!forced_ && !inputs.init) refuse_lost_start(files_);
     require_replaceable(files_.metrics(), is_metrics_file, "a run's metrics", "--out");
     require_replaceable(files_.summary(), is_run_summary, "a run's summary", "--out");
   }

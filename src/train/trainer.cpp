@@ -207,8 +207,9 @@ bool Trainer::stop_wanted() {
 }
 
 bool Trainer::evaluation_due() const {
-  if (state_.step == 0) return config_.eval.at_start;
-  return config_.eval.every_steps > 0 && state_.step % config_.eval.every_steps == 0;
+  if (config_.eval.at_start && state_.step == state_.steps_on_other_data) return true;
+  return state_.step > 0 && config_.eval.every_steps > 0 &&
+         state_.step % config_.eval.every_steps == 0;
 }
 
 // False when it was interrupted.

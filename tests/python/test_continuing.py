@@ -69,6 +69,41 @@ def test_a_finished_run_is_extended_from_before_its_warm_down(train, tmp_path, s
     assert_same_ending(tmp_path / "extended", tmp_path / "long", after=held)
 
 
+def test_a_branch_on_other_data_is_the_mixture_that_was_planned_so(train, stoker, prose, tmp_path):
+    for name, text in [("web", prose), ("books", prose.upper())]:
+        stoker("prepare", "-", "--out", tmp_path / name, "--tokenizer", "bytes", input=text)
+    (tmp_path / "plan.toml").write_text(
+        'sources = { web = "web", books = "books" }\n'
+        "[[stages]]\nweights = { web = 1 }\n"
+        f"[[stages]]\nfrom_tokens = {15 * 96}\nweights = {{ books = 1 }}\n"
+    )
+    common, anneal = (*SMALL, "train.steps=20"), ("optim.schedule=wsd", "optim.warmdown=0.25")
+    train("planned", *common, *anneal, data=tmp_path / "plan.toml")
+    train("trunk", *common, "optim.schedule=constant", "--stop-at", 15, data=tmp_path / "web")
+    log = train(
+        "branch", "--from", tmp_path / "trunk", *anneal, "eval.at_start=on", data=tmp_path / "books"
+    )
+    assert "step 15  validation loss" in log
+    assert_same_ending(tmp_path / "branch", tmp_path / "planned", after=15)
+
+
+@pytest.mark.parametrize("loss", ["deleted", "damaged"])
+def test_a_run_that_lost_its_checkpoints_does_not_forget_its_start(train, tmp_path, loss):
+    train("first", *SMALL, "train.steps=1")
+    recipe, start = (*SMALL, "train.steps=4"), ("--init", tmp_path / "first")
+    train("run", *recipe, *start, "--stop-at", 2)
+    before = steps_of(tmp_path / "run")
+    (checkpoint,) = checkpoints(tmp_path / "run")
+    if loss == "deleted":
+        checkpoint.unlink()
+    else:
+        checkpoint.write_bytes(checkpoint.read_bytes()[:-8] + bytes(8))
+        (tmp_path / "run" / "summary.json").unlink()  # as after a kill
+    assert f"began from {tmp_path / 'first'}" in train("run", *recipe, status=2)
+    train("run", *recipe, *start)
+    assert steps_of(tmp_path / "run")[:2] == before
+
+
 def test_a_finished_run_is_extended_from_its_end(train, tmp_path):
     train("a", *SMALL, "train.steps=4")
     assert f"--from {tmp_path / 'a'}" in train("a", *SMALL, "train.steps=9", status=2)

@@ -182,6 +182,30 @@ def test_a_run_leaves_a_new_folder_of_its_name_alone(stoker, command, run):
     assert files_under(run) == before
 
 
+def test_an_llmc_run_stops_when_its_folder_is_moved(stoker, byte_shards, run, tmp_path):
+    stoker(
+        "train",
+        "gpt2",
+        *SMALL[1:],
+        "model.heads=2",
+        "train.steps=1",
+        "--data",
+        byte_shards,
+        "--out",
+        tmp_path / "model",
+    )
+    shards = ("-i", byte_shards / "text_train.bin", "-j", byte_shards / "text_val.bin")
+    flags = ("-e", tmp_path / "model", "-o", run, "-b", 2, "-t", 16, "-x", 100_000, "-s", 0)
+    process = start(stoker, "llmc", *shards, *flags, "train.device=cpu")
+    try:
+        next(line for line in process.stdout if line.startswith("step"))
+        run.rename(tmp_path / "moved")
+        assert "was deleted or moved" in process.communicate(timeout=60)[1]
+    finally:
+        process.kill()
+    assert process.returncode == 1 and not run.exists()
+
+
 @pytest.mark.parametrize(
     ("settings", "key"),
     [
