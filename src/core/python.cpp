@@ -94,8 +94,12 @@ void hand_over_to_python(const std::vector<std::string>& arguments) {
   fail_to_start(purpose, errno);
 }
 
-PythonHelper::PythonHelper(const std::vector<std::string>& task, std::string purpose, Feed feed)
-    : purpose_(std::move(purpose)), buffer_(kPipeBytes, '\0'), feed_(std::move(feed)) {
+PythonHelper::PythonHelper(const std::vector<std::string>& task, std::string purpose, Feed feed,
+                           Asks asks)
+    : purpose_(std::move(purpose)),
+      buffer_(kPipeBytes, '\0'),
+      feed_(std::move(feed)),
+      asks_(asks == Asks::yes) {
   std::vector<std::string> arguments = {"helper"};
   arguments.insert(arguments.end(), task.begin(), task.end());
   const std::vector<char*> argv = command_line(arguments);
@@ -113,7 +117,7 @@ PythonHelper::PythonHelper(const std::vector<std::string>& task, std::string pur
   const Descriptor writing_end(ends[1]);
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
-  if (feed_) posix_spawn_file_actions_adddup2(&actions, sockets[1], STDIN_FILENO);
+  if (feed_ || asks_) posix_spawn_file_actions_adddup2(&actions, sockets[1], STDIN_FILENO);
   posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
   const int error = posix_spawnp(&process_, argv[0], &actions, nullptr, argv.data(), environ);
   posix_spawn_file_actions_destroy(&actions);
@@ -140,7 +144,7 @@ void PythonHelper::feed_until_it_prints() {
       fail_run("{}: {}", purpose_, std::strerror(errno));
     }
   }
-  input_ = Descriptor();
+  if (!asks_) input_ = Descriptor();
 }
 
 std::string_view PythonHelper::read() {
@@ -173,6 +177,17 @@ void PythonHelper::finish(const std::string& message) {
                       : message;
   if (status == 2) throw InputError(text);
   throw RunError(text);
+}
+
+std::string PythonHelper::ask(std::string question) {
+  unsent_ = question.append("\n");
+  std::string answer;
+  while (!answer.ends_with('\n')) {
+    const std::string_view block = next_block();
+    if (block.empty()) fail_run("{}: Python ended without an answer", purpose_);
+    answer += block;
+  }
+  return answer;
 }
 
 std::vector<std::string> PythonHelper::lines() {

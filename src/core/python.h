@@ -31,8 +31,12 @@ class PythonHelper {
   // Gives the task's standard input a block at a time, and then an empty one.
   using Feed = std::function<std::string_view()>;
 
+  // Whether ask() gives it instead.
+  enum class Asks : uint8_t { no, yes };
+
   // `purpose` is the subject of error messages, such as "reading a.parquet".
-  PythonHelper(const std::vector<std::string>& task, std::string purpose, Feed feed = {});
+  PythonHelper(const std::vector<std::string>& task, std::string purpose, Feed feed = {},
+               Asks asks = Asks::no);
   PythonHelper(const PythonHelper&) = delete;
   PythonHelper& operator=(const PythonHelper&) = delete;
   ~PythonHelper();
@@ -42,6 +46,9 @@ class PythonHelper {
 
   std::vector<std::string> lines();
 
+  // For a task that answers each line of its input with a line.
+  std::string ask(std::string question);
+
  private:
   void feed_until_it_prints();
   std::string_view read();
@@ -50,6 +57,7 @@ class PythonHelper {
   std::string purpose_;
   std::string buffer_;
   Feed feed_;
+  bool asks_;
   std::string_view unsent_;
   Descriptor input_;
   Descriptor output_;
