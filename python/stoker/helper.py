@@ -20,6 +20,8 @@ def main(arguments: list[str]) -> int:
     try:
         for line in _run(*arguments):
             output.write(line.encode(errors="surrogateescape") + b"\n")
+            if arguments[0] == "encode":
+                output.flush()
     except StokerError as error:
         output.write(b"\0" + str(error).encode(errors="replace"))
         return error.exit_status
@@ -49,6 +51,11 @@ def _run(task: str, source: str, *details: str) -> Iterator[str]:
 
             for path in sys.stdin.buffer.read().split(b"\0")[:-1]:
                 yield " ".join(map(str, find_ids(os.fsdecode(path))))
+            return
+        if task in ("encode", "convert-tokenizer"):
+            from stoker.tokenizer_library import convert, serve
+
+            yield from serve(source) if task == "encode" else [convert(source)]
             return
         from stoker import hub
 

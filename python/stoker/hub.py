@@ -22,6 +22,9 @@ from stoker.errors import InputError, RunError, StokerError
 from stoker.terminal import note
 
 _WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "merges.txt"]
+_SETTINGS_FILES = ["config.json", "generation_config.json", "tokenizer_config.json"]
+_SETTINGS_FILES += ["special_tokens_map.json", "added_tokens.json", "*chat_template*.jinja"]
 _DATA_FILE = re.compile(r"\.(parquet|(jsonl|ndjson|txt)(\.gz|\.zst)?|json\.(gz|zst))$")
 _TABLE_FILE = re.compile(r"\.(arrow|feather|(csv|tsv)(\.gz|\.zst)?)$")
 _ATTEMPTS = 2
@@ -65,13 +68,14 @@ class _Selection:
 def download_model(hub_id: str, *, weights: bool = True) -> Path:
     """The folder with the tokenizer and the config of OWNER/NAME[@REVISION]."""
     repository, _, revision = hub_id.partition("@")
-    wanted = ["config.json", "tokenizer.json", *(_WEIGHT_FILES if weights else [])]
+    wanted = [*_SETTINGS_FILES, *_TOKENIZER_FILES, *(_WEIGHT_FILES if weights else [])]
     with _explained(f"{hub_id} is no file or folder here, and the hub"):
         folder = Path(
             snapshot_download(repository, revision=revision or None, allow_patterns=wanted)
         )
-    if not (folder / (needed := "config.json" if weights else "tokenizer.json")).exists():
-        raise InputError(f"{hub_id} on the hub has no {needed}; name another model")
+    needed = ["config.json"] if weights else _TOKENIZER_FILES
+    if not any((folder / name).exists() for name in needed):
+        raise InputError(f"{hub_id} on the hub has no {needed[0]}; name another model")
     return folder
 
 

@@ -29,7 +29,7 @@ void add_prepare(Command root) {
   command.option("--out", options.out, "The data folder to write", Need::required);
   command.size_option("--vocab", options.vocab, "Train a tokenizer of this many tokens (8192)");
   command.option("--tokenizer", arguments->tokenizer,
-                 "Use this tokenizer.json, hub id or `bytes`, and train none");
+                 "Use this tokenizer.json, folder, hub id or `bytes`, and train none");
   command.option("--val", options.val_inputs,
                  "One validation input; may repeat (the last 5% of the text, at most 8 MiB)");
   command.option("--shards", arguments->shards, "Download this many files of a hub data set (all)");

@@ -36,17 +36,12 @@ bool RunFiles::holds_run() const {
 }
 
 bool RunFiles::owns(const std::string& name) const {
-  const std::array paths = {config(),
-                            metrics(),
-                            summary(),
-                            model(),
-                            tokenizer(),
-                            original_config(),
-                            tensorboard_folder(),
-                            wandb_folder(),
-                            earlier_runs_folder(),
-                            before_warmdown(),
-                            checkpoint_folder()};
+  const std::array paths = {config(),          metrics(),
+                            summary(),         model(),
+                            tokenizer(),       join_path(folder, "tokenizer.published.json"),
+                            original_config(), tensorboard_folder(),
+                            wandb_folder(),    earlier_runs_folder(),
+                            before_warmdown(), checkpoint_folder()};
   return std::ranges::count(paths, join_path(folder, name)) > 0;
 }
 

@@ -100,7 +100,7 @@ Dataset open_folder(const std::string& folder) {
         folder, kManifestName);
   }
   if (const std::string path = join_path(folder, kTokenizerName); path_exists(path)) {
-    data.tokenizer = Tokenizer::load(path);
+    data.tokenizer = Tokenizer::from_folder(folder);
     data.token_bytes = data.tokenizer->byte_lengths();
     for (int32_t id = 0; manifest.lossy_bytes && id < data.tokenizer->vocab_size(); ++id) {
       if (data.tokenizer->is_special(id)) continue;

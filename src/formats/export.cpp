@@ -41,12 +41,14 @@ DType llmc_dtype(const std::string& path, const std::optional<std::string>& aske
 }  // namespace
 
 std::string export_model(const StoredModel& model, const std::string& format,
-                         const std::string& out, const std::optional<std::string>& dtype) {
+                         const std::string& out, const std::optional<std::string>& dtype,
+                         bool no_bos) {
   const std::string kind = lower_case(format);
   if (kind != "safetensors" && kind != "hf" && kind != "llmc") {
     fail_input("--to: '{}' is not a format; use safetensors, hf or llmc", format);
   }
   if (out.empty()) fail_input("--out needs a path");
+  if (no_bos && kind != "hf") fail_input("--no-bos is for --to hf; leave it out");
   if (kind == "llmc") {
     std::string path = file_for(out, "model.bin");
     require_replaceable(path, is_llmc_model, "an llm.c model", "--out");
@@ -55,7 +57,7 @@ std::string export_model(const StoredModel& model, const std::string& format,
   }
   if (dtype) fail_input("--dtype is for --to llmc; the other formats are written in fp32");
   if (kind == "hf") {
-    huggingface::save(model, out);
+    huggingface::save(model, out, model.prompts_need_bos && !no_bos);
     return out;
   }
   std::string path = file_for(out, "model.safetensors");

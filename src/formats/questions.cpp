@@ -84,7 +84,7 @@ std::vector<Question> parse_lines(std::string_view text, const Tokenizer& tokeni
     const auto encode = [&](const char* before, const JsonView& value) {
       if (!value.text()) fail_input("{} needs the text `ctx` and the texts `endings`", where);
       std::vector<int32_t> ids;
-      encoder.encode(before + *value.text(), ids);
+      encoder.encode(before + *value.text(), ids, {.continues = *before != '\0'});
       return ids;
     };
     const JsonView record = JsonView::parse(line, where);

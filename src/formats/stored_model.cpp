@@ -9,6 +9,7 @@
 #include "core/log.h"
 #include "core/run_files.h"
 #include "data/hub.h"
+#include "data/tokenizer/published.h"
 #include "formats/huggingface/folder.h"
 #include "formats/llmc/header.h"
 #include "formats/llmc/model_file.h"
@@ -22,6 +23,7 @@ namespace {
 constexpr const char* kVersionKey = "stoker.version";
 constexpr const char* kConfigKey = "stoker.model";
 constexpr const char* kTokenizerKey = "stoker.tokenizer";
+constexpr const char* kPublishedKey = "stoker.published";
 constexpr const char* kVersion = "1";
 
 void read_metadata(Metadata& metadata, StoredModel& model) {
@@ -32,6 +34,11 @@ void read_metadata(Metadata& metadata, StoredModel& model) {
   model.config = config_from_toml(metadata[kConfigKey], model.source).model;
   if (metadata.contains(kTokenizerKey)) {
     model.tokenizer = Tokenizer::from_json(std::move(metadata[kTokenizerKey]), model.source);
+  }
+  if (model.tokenizer && metadata.contains(kPublishedKey)) {
+    model.tokenizer =
+        model.tokenizer->with(PublishedFiles::from_json(metadata[kPublishedKey], model.source));
+    model.prompts_need_bos = model.tokenizer->prompts_need_bos();
   }
 }
 
@@ -158,6 +165,9 @@ StoredModel load_model(const std::string& path) {
 Metadata model_metadata(const ModelConfig& config, const std::optional<Tokenizer>& tokenizer) {
   Metadata metadata = {{kVersionKey, kVersion}, {kConfigKey, to_toml(config)}};
   if (tokenizer) metadata[kTokenizerKey] = tokenizer->json();
+  if (tokenizer && !tokenizer->published().files.empty()) {
+    metadata[kPublishedKey] = tokenizer->published().json();
+  }
   return metadata;
 }
 

@@ -14,6 +14,13 @@ std::span<const int32_t> latest(std::span<const int32_t> tokens, int64_t count) 
   return tokens.last(std::min(std::ssize(tokens), count));
 }
 
+// A model with an end token of its own may write other special tokens within a document.
+bool ends_sample(const Tokenizer& tokenizer, int32_t token, const SampleOptions& options) {
+  if (tokenizer.stops_at(token) && !options.ignore_end) return true;
+  if (!options.stop_at_end || !tokenizer.is_special(token)) return false;
+  return !tokenizer.end() || token == tokenizer.end() || token == tokenizer.bos();
+}
+
 }  // namespace
 
 void validate(const SampleOptions& options) {
@@ -100,12 +107,28 @@ Sample Sampler::continue_tokens(std::span<const int32_t> prompt, const SampleOpt
 
 Sample Sampler::continue_text(const Tokenizer& tokenizer, std::string_view prompt,
                               const SampleOptions& options, const OnText& on_text) {
-  std::vector<int32_t> tokens = tokenizer.encode(prompt);
+  std::vector<int32_t> tokens =
+      tokenizer.encode(prompt, {.special_tokens = options.special_tokens});
   // A model of bare bytes has no BOS.
   if ((options.bos || tokens.empty()) && tokenizer.bos() < config_.vocab) {
     tokens.insert(tokens.begin(), tokenizer.bos());
   }
+  return generate_text(tokenizer, tokens, prompt.empty(), options, on_text);
+}
 
+Sample Sampler::answer(const Tokenizer& tokenizer, std::span<const Message> messages,
+                       const SampleOptions& options, const OnText& on_text) {
+  const std::vector<int32_t> tokens =
+      tokenizer.encode_chat(messages, {.special_tokens = options.special_tokens});
+  SampleOptions one_turn = options;
+  one_turn.stop_at_end |=
+      !options.ignore_end && !tokenizer.stops_at(tokenizer.end().value_or(tokenizer.bos()));
+  return generate_text(tokenizer, tokens, true, one_turn, on_text);
+}
+
+Sample Sampler::generate_text(const Tokenizer& tokenizer, std::span<const int32_t> prompt,
+                              bool starts_text, const SampleOptions& options,
+                              const OnText& on_text) {
   std::string text;
   std::string pending;
   const auto release = [&](size_t bytes) {
@@ -115,9 +138,14 @@ Sample Sampler::continue_text(const Tokenizer& tokenizer, std::string_view promp
     if (on_text && !piece.empty()) on_text(piece);
   };
   const int64_t choices = std::min(config_.vocab, tokenizer.vocab_size());
-  Sample sample = generate(tokens, options, choices, [&](int32_t token) {
-    if (tokenizer.is_special(token) && options.stop_at_end) return false;
-    pending += token == tokenizer.bos() ? "\n\n" : tokenizer.token(token);
+  Sample sample = generate(prompt, options, choices, [&](int32_t token) {
+    if (ends_sample(tokenizer, token, options)) return false;
+    if (token == tokenizer.bos()) {
+      pending += "\n\n";
+    } else {
+      pending += starts_text ? tokenizer.decode({&token, 1}) : std::string(tokenizer.token(token));
+    }
+    starts_text = token == tokenizer.bos();
     release(complete_utf8_prefix(pending));
     return true;
   });

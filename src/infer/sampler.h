@@ -18,8 +18,10 @@ struct SampleOptions {
   int64_t top_k = 0;         // 0: all
   double top_p = 1;          // of what top_k leaves
   int64_t seed = 0;
-  bool bos = true;           // goes before the prompt's text
-  bool stop_at_end = false;  // of the document; otherwise a blank line and another one follow
+  bool bos = true;              // goes before the prompt's text
+  bool stop_at_end = false;     // of the document; otherwise a blank line and another one follow
+  bool ignore_end = false;      // go on where a published model's settings say to stop
+  bool special_tokens = false;  // their spellings in the prompt are those tokens, not text
 };
 
 // Throws InputError, naming the option.
@@ -46,7 +48,14 @@ class Sampler {
   Sample continue_text(const Tokenizer& tokenizer, std::string_view prompt,
                        const SampleOptions& options, const OnText& on_text = {});
 
+  // The assistant's next turn, through the tokenizer's chat template.
+  Sample answer(const Tokenizer& tokenizer, std::span<const Message> messages,
+                const SampleOptions& options, const OnText& on_text = {});
+
  private:
+  Sample generate_text(const Tokenizer& tokenizer, std::span<const int32_t> prompt,
+                       bool starts_text, const SampleOptions& options, const OnText& on_text);
+
   // Draws among the first `choices` ids, until `goes_on` refuses one.
   Sample generate(std::span<const int32_t> prompt, const SampleOptions& options, int64_t choices,
                   const std::function<bool(int32_t)>& goes_on);

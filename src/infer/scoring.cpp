@@ -6,6 +6,7 @@
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "core/run_files.h"
+#include "formats/vocabulary.h"
 #include "infer/evaluate.h"
 #include "infer/multiple_choice.h"
 #include "train/setup.h"
@@ -32,9 +33,12 @@ Config for_length(const StoredModel& model, const Settings& settings, int64_t le
   return config;
 }
 
-Figures score_data(const StoredModel& model, const Settings& settings, const std::string& path) {
+Figures score_data(StoredModel model, const Settings& settings, const std::string& path) {
   const Config config = settings.resolve({.model = model.shape()});
-  Dataset data = open_data(path, model.tokenizer, model.shape().vocab);
+  refuse_text_without_tokenizer(model, path);
+  Dataset data = open_data(path, model.tokenizer);
+  check_tokenizer_size(model, data, path);
+  grow_vocabulary(model, config.model.vocab);
   if (data.val.tokens.empty()) {
     fail_input("{} has no tokens to validate on; it needs a *val*.bin shard", path);
   }

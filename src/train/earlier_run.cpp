@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "data/dataset.h"
+#include "data/tokenizer/published.h"
 
 namespace stoker {
 namespace {
@@ -44,7 +45,10 @@ void set_earlier_run_aside(const RunFiles& run, OldWeights weights) {
     weights == OldWeights::keep ? move_into(kept, path) : remove_file(path);
   }
   for (const std::string& path : run.checkpoints()) remove_file(path);
-  if (!is_data_folder(run.folder)) move_into(kept, run.tokenizer());
+  if (!is_data_folder(run.folder)) {
+    move_into(kept, run.tokenizer());
+    move_into(kept, join_path(run.folder, kPublishedName));
+  }
   move_into(kept, run.tensorboard_folder());
   move_into(kept, run.wandb_folder());
   // metrics.jsonl stays, as it marks the folder as a run's; the caller empties it.

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/log.h"
+#include "formats/vocabulary.h"
 #include "train/checkpoint.h"
 
 namespace stoker {
@@ -112,6 +113,7 @@ Origin::Origin(const std::string& init_path, const std::string& run_path,
     load_init(init_path, options.inherit);
   }
   if (init_ && !init_->training_caveat.empty()) note("{}: {}", init_path, init_->training_caveat);
+  if (init_ && !provenance_.init.empty()) grow_vocabulary(*init_, own_->shape().vocab);
 
   if (!is_branch_ && options.inherit == Inherit::weights) return;
   if (model() == nullptr)
@@ -173,7 +175,9 @@ ConfigDefaults Origin::defaults() const {
   return {.model = recipe_ ? recipe_->model : model()->config, .recipe = recipe_};
 }
 
+// The run's own comes first, as it says how the run's text became tokens.
 std::optional<Tokenizer> Origin::tokenizer() const {
+  if (!provenance_.init.empty()) return own_->tokenizer;
   return model() == nullptr ? std::nullopt : model()->tokenizer;
 }
 

@@ -19,6 +19,10 @@ class Origin {
   const std::optional<StoredModel>& init() const { return init_; }
   const std::shared_ptr<const Checkpoint>& branch() const { return branch_; }
 
+  // The one in --init, or else the run's own if it began from one; otherwise null.
+  const StoredModel* model() const;
+  bool has_begun() const { return own_.has_value(); }
+
   ConfigDefaults defaults() const;
   std::optional<Tokenizer> tokenizer() const;
 
@@ -33,7 +37,6 @@ class Origin {
  private:
   void load_own(const std::string& run_path, bool has_init);
   void load_init(const std::string& path, Inherit inherit);
-  const StoredModel* model() const;
 
   std::optional<StoredModel> own_;  // the newest weights of the run in --out
   Provenance provenance_;           // of those

@@ -7,6 +7,7 @@
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "core/log.h"
+#include "formats/vocabulary.h"
 #include "ranks/launch.h"
 #include "train/origin.h"
 
@@ -68,20 +69,13 @@ RunPlan plan_for_all_ranks(PlanRequest request, const Target& target, Ranks& ran
   return plan_run(request, target);
 }
 
-bool same_tokens(const Tokenizer& a, const Tokenizer& b) {
-  for (int32_t id = 0; id < std::min(a.vocab_size(), b.vocab_size()); ++id) {
-    if (a.token(id) != b.token(id) && !(a.is_special(id) && b.is_special(id))) return false;
-  }
-  return true;
-}
-
 // The same shards must keep the meaning that they had when the run began.
 void keep_runs_tokenizer(const Tokenizer& own, const std::string& data_path, Dataset& data) {
   if (!data.tokenizer) {
     note("warning: {} has lost its tokenizer, so the run keeps its own", data_path);
     data.token_bytes = own.byte_lengths();
   } else if (data.tokenizer->vocab_size() != own.vocab_size() ||
-             !same_tokens(*data.tokenizer, own)) {
+             !data.tokenizer->agrees_with(own)) {
     fail_input(
         "the tokenizer of {} has changed since this run began; put the run's tokenizer.json back "
         "there, or pick another --out",
@@ -165,11 +159,13 @@ Dataset open_data(const std::string& path, const std::optional<Tokenizer>& model
   if (!data.tokenizer) {
     data.tokenizer = model_tokenizer;
     data.token_bytes = model_tokenizer->byte_lengths();
-  } else if (!same_tokens(*data.tokenizer, *model_tokenizer)) {
+  } else if (!data.tokenizer->agrees_with(*model_tokenizer)) {
     fail_input(
         "{} was made with another tokenizer than the model's; give the raw text, or prepare it "
         "with --tokenizer and the model's tokenizer.json",
         path);
+  } else {
+    data.tokenizer = joined_tokenizer(*data.tokenizer, *model_tokenizer);
   }
   return data;
 }
@@ -199,7 +195,15 @@ RunInputs open_inputs(const Settings& settings, const std::string& data_path,
   std::optional<int64_t> text_vocab;
   if (inputs.config.preset == "tiny") text_vocab = kTinyTextVocab;
   if (settings.has("model.vocab") || defaults.model) text_vocab = inputs.config.model.vocab;
+  if (origin.model() != nullptr && !origin.tokenizer()) {
+    refuse_text_without_tokenizer(*origin.model(), data_path);
+  }
   inputs.data = open_data(data_path, origin.tokenizer(), text_vocab);
+  if (inputs.init && defaults.model && !origin.has_begun() && !inputs.branch) {
+    check_tokenizer_size(*inputs.init, inputs.data, data_path);
+    make_room_for(inputs.data, inputs.config.model.vocab, *inputs.init);
+    defaults.model->vocab = inputs.init->shape().vocab;
+  }
   if (const std::optional<Tokenizer> own = origin.tokenizer_used_on(inputs.data)) {
     keep_runs_tokenizer(*own, data_path, inputs.data);
   }

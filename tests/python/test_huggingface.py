@@ -81,6 +81,9 @@ def test_half_precision_and_a_file_without_the_head_load(tmp_path):
         (small_llama, {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         (small_llama, {"sliding_window": 8}, "sliding_window"),
         (small_llama, {"mlp_bias": True}, "mlp_bias"),
+        (small_llama, {"auto_map": {"AutoConfig": "theirs.Config"}}, "auto_map"),
+        (small_llama, {"is_causal": False}, "is_causal"),
+        (small_llama, {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         (small_llama, {"quantization_config": {"bits": 4}}, "quantization_config"),
     ],
 )

@@ -108,8 +108,12 @@ def test_a_hub_id_names_a_model_or_a_tokenizer(hub, stoker, prose_shards, tmp_pa
     (tmp_path / "a.txt").write_text("some text")
     stoker("prepare", "a.txt", "--val", "a.txt", "--tokenizer", "acme/things", "--out", "out")
     assert documents_in(tmp_path / "out") == ["some text"] * 2
-    assert {name for name, _ in hub.downloads} == {"config.json", "tokenizer.json"}
+    assert {name for name, _ in hub.downloads} == {
+        "config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    }
     assert stoker("sample", "acme/things").stdout == stoker("sample", "runs/a").stdout
-    assert len(hub.downloads) == 3
+    assert len(hub.downloads) == 4
     assert "acme/other is no file or folder here" in stoker.refuses("sample", "acme/other")
     assert "hub" not in stoker.refuses("sample", "runs/b")

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from data_folders import read_ids, write_records
+from runs import SMALL
 
 SAMPLES = [
     "It's 1984, isn't it?  WE'LL pay $12,345.678\u00a0— naïve ſ'ſ.\n\n\tDone.  ",
@@ -36,6 +37,7 @@ def assert_same_ids(stoker, folder, path, bos):
     texts = SAMPLES + awkward_texts()
     reference = Tokenizer.from_file(str(path))
     reference.encode_special_tokens = True
+    reference.no_truncation()
     records = write_records(folder / "texts.jsonl", texts)
     stoker("prepare", records, "--val", records, "--tokenizer", path, "--out", folder / "ids")
     ours = iter(read_ids(folder / "ids", "train").tolist())
@@ -128,25 +130,90 @@ def with_wide_ids(spec):
     spec["model"]["vocab"]["<|bos|>"] = spec["added_tokens"][0]["id"] = 70_000
 
 
+def with_a_prefix_space(spec):
+    spec["pre_tokenizer"] = spec["decoder"] | {"add_prefix_space": True, "use_regex": True}
+
+
+def with_another_split(spec):
+    split = {"pattern": {"String": " "}, "behavior": "MergedWithNext"}
+    spec["pre_tokenizer"]["pretokenizers"][0].update(split)
+    spec["truncation"] = {"max_length": 4, "strategy": "LongestFirst", "stride": 0}
+
+
+def with_onigurumas_own_syntax(spec):
+    set_pattern(spec, r"\p{N}{1,3}+|\s*\S+")
+
+
+def with_a_token_that_takes_spaces(spec):
+    added_token(spec, "<tool_call>", special=False, lstrip=True)
+
+
 @pytest.mark.parametrize(
-    "change", [like_llama3, with_nfc_and_added_words, with_words_across_spaces, with_wide_ids]
+    "change",
+    [
+        like_llama3,
+        with_nfc_and_added_words,
+        with_words_across_spaces,
+        with_wide_ids,
+        with_a_prefix_space,
+        with_another_split,
+        with_onigurumas_own_syntax,
+        with_a_token_that_takes_spaces,
+    ],
 )
 def test_other_families(stoker, tmp_path, edited, change):
     bos = "<start>" if change is like_llama3 else "<|bos|>"
     assert_same_ids(stoker, tmp_path, edited(change), bos)
 
 
+def like_llama2():
+    tokenizer = Tokenizer(models.BPE(byte_fallback=True))
+    steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    tokenizer.normalizer = normalizers.Sequence(steps)
+    tokenizer.pre_tokenizer = pre_tokenizers.Split("▁", "merged_with_next")
+    return tokenizer, trainers.BpeTrainer
+
+
+def like_t5():
+    tokenizer = Tokenizer(models.Unigram())
+    tokenizer.normalizer = normalizers.NFKC()
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    return tokenizer, lambda **options: trainers.UnigramTrainer(unk_token="[UNK]", **options)
+
+
+def like_bert():
+    tokenizer = Tokenizer(models.WordPiece())
+    tokenizer.normalizer = normalizers.BertNormalizer()
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    return tokenizer, trainers.WordPieceTrainer
+
+
+@pytest.mark.parametrize("build", [like_llama2, like_t5, like_bert])
+def test_tokenizers_that_are_not_byte_level(stoker, tmp_path, prose, build):
+    tokenizer, trainer = build()
+    options = {"vocab_size": 400, "special_tokens": ["[UNK]", "<s>"], "show_progress": False}
+    tokenizer.train_from_iterator([prose[:5000], *SAMPLES], trainer(**options))
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    assert_same_ids(stoker, tmp_path, tmp_path / "tokenizer.json", "<s>")
+
+
+def test_only_encoding_needs_the_library(stoker, tmp_path, edited, prose):
+    path = edited(lambda spec: spec.update(normalizer={"type": "Lowercase"}))
+    prepare = ("prepare", "-", "--tokenizer", path, "--out", tmp_path / "data")
+    no_python = {"STOKER_PYTHON": str(tmp_path / "missing")}
+    error = stoker.refuses(*prepare, input=prose[:3000], env=no_python)
+    assert "Lowercase" in error and "Python" in error
+    stoker(*prepare, input=prose[:3000])
+    train = ("train", *SMALL, "model.vocab=2000", "train.steps=1", "--out", tmp_path / "run")
+    assert "val_bpb" in stoker(*train, "--data", tmp_path / "data", env=no_python).stdout
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda spec: spec["model"].update(type="Unigram"), "Unigram"),
-        (lambda spec: spec["model"].update(byte_fallback=True), "byte_fallback"),
         (lambda spec: spec["model"].update(dropout=0.1), "dropout"),
-        (lambda spec: spec.update(normalizer={"type": "Lowercase"}), "Lowercase"),
         (lambda spec: spec.update(pre_tokenizer={"type": "Metaspace"}), "Metaspace"),
-        (lambda spec: spec.update(pre_tokenizer=None), "without ByteLevel"),
-        (lambda spec: added_token(spec, "<x>", special=False, lstrip=True), "lstrip"),
-        (lambda spec: set_pattern(spec, r"\p{N}{1,3}+"), "}+"),
         (lambda spec: set_pattern(spec, "("), "bad split pattern"),
         (lambda spec: spec["model"]["vocab"].update(x=2**31), "token id 2147483648"),
         (lambda spec: spec["model"]["merges"].insert(0, "no such"), "merge 1"),

@@ -54,9 +54,9 @@ class Model:
     def weights(self) -> Weights:
         return Weights(self._stored)
 
-    def encode(self, text: str) -> list[int]:
-        """Adds no BOS."""
-        return self._stored.encode(text)
+    def encode(self, text: str, *, special_tokens: bool = False) -> list[int]:
+        """Adds no BOS. A special token's spelling stays text unless `special_tokens` is set."""
+        return self._stored.encode(text, special_tokens)
 
     def decode(self, tokens: Iterable[int]) -> str:
         return self._stored.decode(list(map(int, tokens)))
@@ -87,9 +87,37 @@ class Model:
         top_p: float = 1.0,
         seed: int = 0,
         stop: bool = False,
+        ignore_end: bool = False,
+        special_tokens: bool = False,
     ) -> str:
         """The text that follows the prompt, with the options of `stoker sample`."""
-        return self._sampler.continue_text(prompt, tokens, temperature, top_k, top_p, seed, stop)
+        options = native.SampleOptions(
+            tokens, temperature, top_k, top_p, seed, stop, ignore_end, special_tokens
+        )
+        return self._sampler.continue_text(prompt, options)
+
+    def chat(
+        self,
+        messages: str | Iterable[Mapping[str, str]],
+        *,
+        tokens: int = 200,
+        temperature: float = 0.8,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        special_tokens: bool = False,
+    ) -> str:
+        """The assistant's answer to one message, or to messages with a `role` and a `content`."""
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        turns = list(messages)
+        if not turns or not all(map(_is_message, turns)):
+            raise InputError('chat needs messages like {"role": "user", "content": "Hello"}')
+        options = native.SampleOptions(
+            tokens, temperature, top_k, top_p, seed, False, False, special_tokens
+        )
+        roles, contents = ([turn[key] for turn in turns] for key in ("role", "content"))
+        return self._sampler.answer(roles, contents, options)
 
     def export(
         self,
@@ -97,12 +125,21 @@ class Model:
         *,
         to: Literal["safetensors", "hf", "llmc"],
         dtype: Literal["fp32", "bf16"] | None = None,
+        no_bos: bool = False,
     ) -> Path:
-        return local_path(self._stored.export(to, engine_path(out), dtype))
+        return local_path(self._stored.export(to, engine_path(out), dtype, no_bos))
 
     @cached_property
     def _sampler(self) -> native.Sampler:
         return native.Sampler(self._stored)
+
+
+def _is_message(turn: object) -> bool:
+    return (
+        isinstance(turn, Mapping)
+        and set(turn) == {"role", "content"}
+        and all(isinstance(value, str) for value in turn.values())
+    )
 
 
 def load(model: StrPath) -> Model:

@@ -44,13 +44,21 @@ class TextSampler {
         sampler_(model.shape(), [&](const Parameter& parameter) { return model.read(parameter); }) {
   }
 
-  std::string continue_text(const std::string& prompt, int64_t tokens, double temperature,
-                            int64_t top_k, double top_p, int64_t seed, bool stop) {
-    const SampleOptions options{tokens, temperature, top_k, top_p, seed, bos_, stop};
+  std::string continue_text(const std::string& prompt, SampleOptions options) {
+    options.bos = bos_;
     return interruptibly([&] {
       const std::scoped_lock lock(mutex_);
       return sampler_.continue_text(tokenizer_, prompt, options, [](auto) { check_signals(); })
           .text;
+    });
+  }
+
+  std::string answer(const Words& roles, const Words& contents, const SampleOptions& options) {
+    std::vector<Message> messages;
+    for (size_t i = 0; i < roles.size(); ++i) messages.push_back({roles[i], contents.at(i)});
+    return interruptibly([&] {
+      const std::scoped_lock lock(mutex_);
+      return sampler_.answer(tokenizer_, messages, options, [](auto) { check_signals(); }).text;
     });
   }
 
@@ -68,8 +76,10 @@ void add_model(nb::module_& module) {
       .def("config", [](const StoredModel& model) { return to_toml(model.shape()); })
       .def("names", names_of)
       .def("read", read_tensor)
-      .def("encode", [](const StoredModel& model,
-                        const std::string& text) { return tokenizer_of(model).encode(text); })
+      .def("encode",
+           [](const StoredModel& model, const std::string& text, bool special_tokens) {
+             return tokenizer_of(model).encode(text, {.special_tokens = special_tokens});
+           })
       .def("decode",
            [](const StoredModel& model, const Tokens& tokens) {
              const int64_t vocab =
@@ -83,10 +93,10 @@ void add_model(nb::module_& module) {
       .def(
           "export",
           [](const StoredModel& model, const std::string& to, const std::string& out,
-             const std::optional<std::string>& dtype) {
-            return interruptibly([&] { return export_model(model, to, out, dtype); });
+             const std::optional<std::string>& dtype, bool no_bos) {
+            return interruptibly([&] { return export_model(model, to, out, dtype, no_bos); });
           },
-          nb::arg(), nb::arg(), nb::arg().none())
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("score",
            [](const StoredModel& model, const std::string& path, const Words& settings,
               const std::string& data, const std::string& hellaswag) {
@@ -98,9 +108,17 @@ void add_model(nb::module_& module) {
              return interruptibly(
                  [&] { return token_losses(model, Settings::from_arguments(settings), tokens); });
            });
+  nb::class_<SampleOptions>(module, "SampleOptions")
+      .def("__init__",
+           [](SampleOptions* options, int64_t tokens, double temperature, int64_t top_k,
+              double top_p, int64_t seed, bool stop, bool ignore_end, bool special_tokens) {
+             new (options) SampleOptions{tokens, temperature, top_k,      top_p,         seed,
+                                         true,   stop,        ignore_end, special_tokens};
+           });
   nb::class_<TextSampler>(module, "Sampler")
       .def(nb::init<const StoredModel&>())
-      .def("continue_text", &TextSampler::continue_text);
+      .def("continue_text", &TextSampler::continue_text)
+      .def("answer", &TextSampler::answer);
   module.def("load_model", [](const std::string& path) {
     return interruptibly([&] { return load_model(path); });
   });

@@ -19,7 +19,8 @@ class LentWeights {
       : engine_(std::make_shared<Engine*>(&trainer.engine())),
         model_{.source = "the model in training",
                .config = trainer.config().model,
-               .tokenizer = tokenizer} {
+               .tokenizer = tokenizer,
+               .prompts_need_bos = !tokenizer || tokenizer->prompts_need_bos()} {
     for (const Parameter& parameter : trainer.engine().plan().weights.parameters.list()) {
       const auto read = [engine = engine_, value = parameter.in(Region::master),
                          thread = std::this_thread::get_id()] {

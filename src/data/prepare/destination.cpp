@@ -4,6 +4,7 @@
 #include "core/error.h"
 #include "data/dataset.h"
 #include "data/manifest.h"
+#include "data/tokenizer/published.h"
 
 namespace stoker {
 namespace {
@@ -63,6 +64,7 @@ void Destination::publish(const std::optional<Tokenizer>& tokenizer, ShardWriter
     if (is_our_shard(name)) remove_file(join_path(out, name));
   }
   tokenizer ? tokenizer_file->commit() : remove_file(join_path(out, kTokenizerName));
+  tokenizer ? tokenizer->save_published(out) : remove_file(join_path(out, kPublishedName));
   for (ShardWriter* shards : {&train, &val}) {
     shards->commit();
     const std::vector<ShardLayout> layouts = find_layouts(shards->paths());

@@ -16,6 +16,7 @@
 #include "data/prepare/own_files.h"
 #include "data/prepare/saved_dataset.h"
 #include "data/shard_names.h"
+#include "data/tokenizer/published.h"
 
 namespace stoker {
 namespace {
@@ -70,8 +71,9 @@ class Lister {
     const bool nanogpt = path_exists(join_path(folder, "train.bin"));
     for (const std::string& name : list_folder(folder)) {
       if (name.starts_with('.') || name == kManifestName || name == kTokenizerName ||
-          name.ends_with(".partial") || (prepared && shard_role(name) != ShardRole::none) ||
-          (nanogpt && name == "meta.pkl") || (holds_run && run.owns(name))) {
+          name == kPublishedName || name.ends_with(".partial") ||
+          (prepared && shard_role(name) != ShardRole::none) || (nanogpt && name == "meta.pkl") ||
+          (holds_run && run.owns(name))) {
         continue;
       }
       const std::string path = join_path(folder, name);

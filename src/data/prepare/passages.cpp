@@ -41,7 +41,9 @@ bool keeps_tokens(std::string_view text, size_t at, const Tokenizer& tokenizer) 
   const size_t begin = character_start(text, at - std::min(at, kContextBytes));
   const size_t end = character_start(text, std::min(text.size(), at + kContextBytes));
   std::vector<int32_t> apart = tokenizer.encode(text.substr(begin, at - begin));
-  for (const int32_t id : tokenizer.encode(text.substr(at, end - at))) apart.push_back(id);
+  for (const int32_t id : tokenizer.encode(text.substr(at, end - at), {.continues = true})) {
+    apart.push_back(id);
+  }
   return apart == tokenizer.encode(text.substr(begin, end - begin));
 }
 
@@ -75,6 +77,7 @@ void PassageCutter::add(std::string_view text, bool ends_document) {
     sink_({pending.substr(0, cut), std::exchange(pending_.starts_document, false)});
     pending.erase(0, cut);
   }
+  pending_.ends_document = ends_document;
   if (ends_document) sink_(std::exchange(pending_, {.starts_document = true}));
 }
 

@@ -17,6 +17,7 @@ inline constexpr int64_t kLongestPassage = 1 << 17;
 struct Passage {
   std::string text;
   bool starts_document = false;
+  bool ends_document = false;
 };
 
 using PassageSink = std::function<void(Passage)>;

@@ -59,7 +59,8 @@ struct BatchEncoder {
     dropped_bytes = -encoder.dropped_bytes();
     for (const Passage& passage : batch) {
       if (passage.starts_document) ids.push_back(bos);
-      encoder.encode(passage.text, ids);
+      encoder.encode(passage.text, ids, {.continues = !passage.starts_document});
+      if (passage.ends_document && end) ids.push_back(*end);
       pieces.push_back({ids.size(), passage.starts_document});
     }
     dropped_bytes += encoder.dropped_bytes();
@@ -67,6 +68,7 @@ struct BatchEncoder {
 
   Encoder encoder;
   int32_t bos;
+  std::optional<int32_t> end;
   std::vector<int32_t> ids;
   std::vector<Piece> pieces;
   int64_t dropped_bytes = 0;
@@ -79,7 +81,7 @@ class SplitWriter {
               const PrepareOptions& options, const Tokenizer& tokenizer, int64_t threads)
       : shards_(std::move(shards)),
         most_tokens_(most_targets.value_or(kUnlimited) + 1),
-        ring_(threads, {Encoder(tokenizer.model()), tokenizer.bos()},
+        ring_(threads, {Encoder(tokenizer.model()), tokenizer.bos(), tokenizer.end()},
               [this](const BatchEncoder& batch) { collect(batch); }) {
     if (const auto context = options.packed_context) {
       most_tokens_ = (most_tokens_ - 1) / *context * (*context + 1);

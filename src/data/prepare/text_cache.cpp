@@ -11,6 +11,7 @@
 #include "data/manifest.h"
 #include "data/prepare/listing.h"
 #include "data/prepare/prepare.h"
+#include "data/tokenizer/published.h"
 
 namespace stoker {
 namespace {
@@ -68,6 +69,7 @@ Dataset open_text(const std::vector<std::string>& paths, const std::optional<Tok
     key.add(std::filesystem::absolute(path).lexically_normal().string());
   }
   key.add(tokenizer ? tokenizer->json() : std::to_string(vocab.value_or(0)));
+  if (tokenizer && !tokenizer->published().files.empty()) key.add(tokenizer->published().json());
   const std::string home = join_path(join_path(cache_folder(), "data"), to_hex(key.value()));
   options.out = join_path(home, "tokens");
   try {

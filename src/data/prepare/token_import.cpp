@@ -86,7 +86,7 @@ PrepareSummary import_tokens(const PrepareOptions& options, const std::vector<In
   const std::string beside = join_path(parent_folder(paths.train[0]), kTokenizerName);
   if (!tokenizer && path_exists(beside)) {
     note("taking {} as their tokenizer", beside);
-    tokenizer = Tokenizer::load(beside);
+    tokenizer = Tokenizer::from_folder(parent_folder(beside));
   }
   PrepareSummary summary{.vocab = tokenizer ? tokenizer->vocab_size() : 0};
   for (TokenStream* tokens : {&train, &val}) {

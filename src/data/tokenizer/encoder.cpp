@@ -29,7 +29,14 @@ std::string to_nfc(std::string_view text) {
 
 }  // namespace
 
-void Encoder::encode(std::string_view text, std::vector<int32_t>& ids) {
+void Encoder::encode(std::string_view text, std::vector<int32_t>& ids, EncodeOptions options) {
+  const TokenizerSpec& spec = model_->spec();
+  if (!spec.needs_library.empty() || (options.special_tokens && spec.specials_need_library)) {
+    const std::vector<int32_t> found = model_->library().encode(text, options);
+    ids.insert(ids.end(), found.begin(), found.end());
+    return;
+  }
+  finds_specials_ = options.special_tokens;
   encode_around_added(text, false, ids);
 }
 
@@ -42,10 +49,10 @@ void Encoder::encode_around_added(std::string_view text, bool normalized,
     encode_around_added(to_nfc(stretch), true, ids);
   };
   size_t done = 0;
-  for (size_t at = 0; model_->has_ordinary_added() && at < text.size();) {
+  for (size_t at = 0; (finds_specials_ || model_->has_ordinary_added()) && at < text.size();) {
     const AddedToken* token = model_->added_at(text.substr(at), normalized);
     const size_t length = token == nullptr ? 1 : model_->spec().tokens[token->id].size();
-    if (token != nullptr && !token->special) {
+    if (token != nullptr && (finds_specials_ || !token->special)) {
       encode_stretch(text.substr(done, at - done));
       ids.push_back(token->id);
       done = at + length;

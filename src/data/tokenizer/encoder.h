@@ -14,7 +14,7 @@ class Encoder {
   explicit Encoder(const BpeModel& model) : model_(&model) {}
 
   // Appends to `ids`. The text must be valid UTF-8, and under 2 GiB.
-  void encode(std::string_view text, std::vector<int32_t>& ids);
+  void encode(std::string_view text, std::vector<int32_t>& ids, EncodeOptions options = {});
 
   // How many bytes were left out because the vocabulary has no token for them.
   int64_t dropped_bytes() const { return dropped_bytes_; }
@@ -32,6 +32,7 @@ class Encoder {
   void offer_merge(int32_t position);
 
   const BpeModel* model_;
+  bool finds_specials_ = false;
   std::vector<std::string_view> words_;
   std::vector<Symbol> symbols_;
   std::vector<uint64_t> offers_;  // a heap of rank << 32 | position

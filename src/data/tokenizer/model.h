@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "data/tokenizer/library.h"
 #include "data/tokenizer/spec.h"
 #include "data/tokenizer/splitter.h"
 #include "data/tokenizer/word_table.h"
@@ -18,6 +19,7 @@ class BpeModel {
 
   const TokenizerSpec& spec() const { return spec_; }
   const Splitter& splitter() const { return splitter_; }
+  const LibraryTokenizer& library() const { return library_; }
   bool is_special(int32_t id) const { return special_[id]; }
 
   // The index of the merge of two tokens, or a negative number.
@@ -49,6 +51,7 @@ class BpeModel {
   }
 
   TokenizerSpec spec_;
+  LibraryTokenizer library_{spec_};
   Splitter splitter_;
   std::vector<bool> special_;
   std::vector<RankSlot> ranks_;

@@ -8,46 +8,11 @@
 #include "core/error.h"
 #include "core/json.h"
 #include "core/text.h"
+#include "data/tokenizer/spelling.h"
+#include "data/tokenizer/splitter.h"
 
 namespace stoker {
 namespace {
-
-// tokenizer.json spells each byte as a printable character: itself, or one from U+0100 on.
-class ByteSpelling {
- public:
-  ByteSpelling() {
-    char32_t spare = 256;
-    bytes_.fill(-1);
-    for (char32_t byte = 0; byte < 256; ++byte) {
-      const bool printable = (byte > ' ' && byte < 127) || (byte > 160 && byte != 173);
-      characters_[byte] = printable ? byte : spare++;
-      bytes_[characters_[byte]] = static_cast<int16_t>(byte);
-    }
-  }
-
-  std::string spell(std::string_view bytes) const {
-    std::string spelling;
-    for (const char byte : bytes) append_utf8(characters_[static_cast<uint8_t>(byte)], spelling);
-    return spelling;
-  }
-
-  // Text that is no such spelling stands for itself.
-  std::string read(const std::string& spelling) const {
-    std::string bytes;
-    for (size_t i = 0; i < spelling.size(); ++i) {
-      size_t character = static_cast<uint8_t>(spelling[i]);
-      if (character >= 0xE0) return spelling;
-      if (character >= 0x80) character = (character & 0x1F) << 6 | (spelling[++i] & 0x3F);
-      if (character >= bytes_.size() || bytes_[character] < 0) return spelling;
-      bytes += static_cast<char>(bytes_[character]);
-    }
-    return bytes;
-  }
-
- private:
-  std::array<char32_t, 256> characters_{};
-  std::array<int16_t, 324> bytes_{};
-};
 
 const Json& field(const Json& object, const char* key) {
   static const Json absent;
@@ -56,6 +21,12 @@ const Json& field(const Json& object, const char* key) {
 }
 
 const std::string& text_of(const Json& value) { return value.get_ref<const std::string&>(); }
+
+bool is_on(const Json& object, const char* key) {
+  const Json& value = field(object, key);
+  if (value.is_string()) return !text_of(value).empty();
+  return !value.is_null() && value != false && value != 0;
+}
 
 // The steps of a pipeline stage, which is absent, one step or a Sequence of them.
 std::vector<const Json*> steps_of(const Json& stage, const char* list_key) {
@@ -74,64 +45,96 @@ class SpecReader {
 
   void read(const Json& root) {
     const Json& model = root.at("model");
+    if (is_on(model, "dropout")) {
+      fail_input("{} uses dropout, which gives other ids each time; set it to null in a copy",
+                 spec_.name);
+    }
     const Json& type = field(model, "type");
-    if (!type.is_null() && type != "BPE") refuse("the model " + text_of(type));
-    for (const char* key :
-         {"dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback"}) {
+    if (!type.is_null() && type != "BPE") leave_to_library("the model " + text_of(type));
+    if (!model.contains("merges")) leave_to_library("a model without merges");
+    for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix", "byte_fallback"}) {
       require_off(model, key);
     }
     for (const Json* step : steps_of(field(root, "normalizer"), "normalizers")) {
-      if (step->at("type") != "NFC") refuse("the normalizer " + text_of(step->at("type")));
+      const std::string& kind = text_of(step->at("type"));
+      if (kind != "NFC") leave_to_library("the normalizer " + kind);
       spec_.nfc = true;
     }
     read_pre_tokenizer(field(root, "pre_tokenizer"));
+    if (!byte_level_) read_piece_spelling(model, field(root, "decoder"));
     spec_.ignore_merges = model.value("ignore_merges", false);
     id_limit_ = std::min<int64_t>(kMaxVocab, 2 * std::ssize(model.at("vocab")) +
                                                  std::ssize(field(root, "added_tokens")) + 1024);
     read_vocabulary(model);
-    for (const Json& merge : model.at("merges")) read_merge(merge);
     for (const Json& token : field(root, "added_tokens")) read_added_token(token);
     read_bos(field(root, "post_processor"));
+    if (spec_.needs_library.empty()) {
+      for (const Json& merge : model.at("merges")) read_merge(merge);
+    } else {
+      spec_.split_patterns.clear();
+    }
   }
 
  private:
-  [[noreturn]] void refuse(const std::string& feature) const {
-    fail_input(
-        "{} uses {}, which is not supported; give a byte-level BPE tokenizer such as GPT-2's or "
-        "Llama 3's, or train one with --vocab",
-        spec_.name, feature);
+  void leave_to_library(const std::string& feature) {
+    if (spec_.needs_library.empty()) spec_.needs_library = fmt::format("it uses {:.100}", feature);
   }
 
-  void require_off(const Json& object, const char* key) const {
-    const Json& value = field(object, key);
-    if (value.is_string() && value.get_ref<const std::string&>().empty()) return;
-    if (!value.is_null() && value != false && value != 0) refuse(key);
+  void require_off(const Json& object, const char* key) {
+    if (is_on(object, key)) leave_to_library(key);
+  }
+
+  void read_split(const Json& step) {
+    const std::string& behavior = text_of(step.at("behavior"));
+    if (behavior != "Isolated") return leave_to_library("the Split behavior " + behavior);
+    const Json& pattern = field(step.at("pattern"), "Regex");
+    if (pattern.is_null()) return leave_to_library("a Split pattern that is no Regex");
+    require_off(step, "invert");
+    if (!Splitter::accepts(text_of(pattern))) leave_to_library("an unusual or bad split pattern");
+    spec_.split_patterns.push_back(text_of(pattern));
   }
 
   void read_pre_tokenizer(const Json& stage) {
-    bool byte_level = false;
-    for (const Json* step : steps_of(stage, "pretokenizers")) {
+    const std::vector<const Json*> steps = steps_of(stage, "pretokenizers");
+    if (steps.size() > 16) fail_input("{} has over 16 pre-tokenizers; give another", spec_.name);
+    for (const Json* step : steps) {
       const std::string& type = text_of(step->at("type"));
-      if (byte_level) refuse("the pre-tokenizer " + type + " after ByteLevel");
+      if (byte_level_) leave_to_library("the pre-tokenizer " + type + " after ByteLevel");
       if (type == "ByteLevel") {
-        byte_level = true;
+        byte_level_ = true;
         require_off(*step, "add_prefix_space");
         if (step->value("use_regex", true)) spec_.split_patterns.emplace_back(kGpt2SplitPattern);
       } else if (type == "Digits") {
         const bool each = step->value("individual_digits", false);
         spec_.split_patterns.emplace_back(each ? R"(\p{N})" : R"(\p{N}+)");
       } else if (type == "Split") {
-        const std::string& behavior = text_of(step->at("behavior"));
-        if (behavior != "Isolated") refuse("the Split behavior " + behavior);
-        if (!step->at("pattern").contains("Regex")) refuse("a Split pattern that is no Regex");
-        require_off(*step, "invert");
-        spec_.split_patterns.push_back(text_of(step->at("pattern").at("Regex")));
+        read_split(*step);
       } else {
-        refuse("the pre-tokenizer " + type);
+        leave_to_library("the pre-tokenizer " + type);
       }
     }
-    if (!byte_level) refuse("a pre_tokenizer without ByteLevel");
-    if (spec_.split_patterns.size() > 16) refuse("more than 16 pre-tokenizers");
+    if (!byte_level_) leave_to_library("a pre_tokenizer without ByteLevel");
+  }
+
+  void read_piece_spelling(const Json& model, const Json& decoder) {
+    const auto mark = [&](const char* key) {
+      return is_on(model, key) ? text_of(model.at(key)) : std::string();
+    };
+    pieces_.byte_fallback = is_on(model, "byte_fallback");
+    pieces_.inner_prefix = mark("continuing_subword_prefix");
+    pieces_.word_suffix = mark("end_of_word_suffix");
+    pieces_.spaced_words = !pieces_.inner_prefix.empty() || field(model, "type") == "WordLevel";
+    spec_.drops_first_space = pieces_.spaced_words;
+    for (const Json* step : steps_of(decoder, "decoders")) {
+      const Json& type = step->at("type");
+      byte_level_ |= type == "ByteLevel";
+      if (type == "Strip") spec_.drops_first_space = is_on(*step, "start");
+      if (type == "Metaspace") {
+        pieces_.space = text_of(step->at("replacement"));
+        spec_.drops_first_space =
+            field(*step, "prepend_scheme") != "never" && field(*step, "add_prefix_space") != false;
+      }
+    }
   }
 
   int32_t define_token(const Json& id, std::string bytes) {
@@ -146,8 +149,15 @@ class SpecReader {
   }
 
   void read_vocabulary(const Json& model) {
-    for (const auto& [text, id] : model.at("vocab").get_ref<const Json::object_t&>()) {
-      ids_[text] = define_token(id, spelling_.read(text));
+    const auto define = [&](const std::string& text, const Json& id) {
+      ids_[text] = define_token(id, byte_level_ ? spelling_.read(text) : pieces_.read(text));
+    };
+    const Json& vocab = model.at("vocab");
+    if (vocab.is_array()) {  // a Unigram model's pieces with their scores
+      leave_to_library("the model Unigram");
+      for (size_t id = 0; id < vocab.size(); ++id) define(text_of(vocab[id].at(0)), id);
+    } else {
+      for (const auto& [text, id] : vocab.get_ref<const Json::object_t&>()) define(text, id);
     }
     for (int byte = 0; byte < 256; ++byte) {
       const auto found = ids_.find(spelling_.spell(std::string(1, static_cast<char>(byte))));
@@ -173,24 +183,32 @@ class SpecReader {
     const bool special = token.value("special", false);
     for (const char* key : {"single_word", "lstrip", "rstrip"}) {
       if (!special) require_off(token, key);
+      spec_.specials_need_library |= is_on(token, key);
     }
-    const int32_t id = define_token(token.at("id"), text_of(token.at("content")));
+    const std::string& text = text_of(token.at("content"));
+    const int32_t id =
+        define_token(token.at("id"), special || byte_level_ ? text : pieces_.with_spaces(text));
     spec_.added.push_back({id, special, token.value("normalized", !special)});
   }
 
   void read_bos(const Json& stage) {
     for (const Json* step : steps_of(stage, "processors")) {
-      if (step->at("type") != "TemplateProcessing") continue;
-      const Json& first = field(step->at("single").at(0), "SpecialToken");
+      const Json& first = step->at("type") == "TemplateProcessing"
+                              ? field(step->at("single").at(0), "SpecialToken")
+                              : field(*step, "cls");  // BERT's and RoBERTa's
       if (first.is_null()) continue;
+      const std::string& spelling = text_of(first.is_array() ? first.at(0) : first.at("id"));
       for (const AddedToken& token : spec_.added) {
-        if (spec_.tokens[token.id] == text_of(first.at("id"))) spec_.bos = token.id;
+        if (spec_.tokens[token.id] == spelling) spec_.bos = token.id;
       }
     }
+    spec_.adds_bos = spec_.bos != kNoToken;
   }
 
   TokenizerSpec& spec_;
+  bool byte_level_ = false;
   ByteSpelling spelling_;
+  PieceSpelling pieces_;
   std::unordered_map<std::string_view, int32_t> ids_;  // by spelling
   int64_t id_limit_ = 0;
 };

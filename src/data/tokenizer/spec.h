@@ -25,7 +25,7 @@ struct Merge {
   int32_t result;
 };
 
-// A token outside BPE. An ordinary one is found in text by its spelling; a special one never is.
+// A token outside BPE, found in text by its spelling; a special one only on request.
 struct AddedToken {
   int32_t id;
   bool special;
@@ -40,8 +40,12 @@ struct TokenizerSpec {
   std::vector<AddedToken> added;
   std::vector<std::string> split_patterns;  // each splits the pieces of the one before
   bool nfc = false;
-  bool ignore_merges = false;  // a word that is a token skips BPE
-  int32_t bos = kNoToken;      // if none, a special token is picked by its name
+  bool ignore_merges = false;          // a word that is a token skips BPE
+  int32_t bos = kNoToken;              // if none, a special token is picked by its name
+  bool adds_bos = false;               // its post-processor does
+  bool drops_first_space = false;      // in decoding, as SentencePiece puts one before a text
+  bool specials_need_library = false;  // to be found in text, as some take the spaces around them
+  std::string needs_library;  // what it uses that only the `tokenizers` library encodes, if any
   std::string name = "the tokenizer";
   std::string json;  // written from the above if empty
 };
@@ -51,7 +55,7 @@ TokenizerSpec byte_alphabet();
 
 void add_special_token(TokenizerSpec& spec, const std::string& spelling);
 
-// Refuses by name whatever would make our ids differ from the `tokenizers` library's.
+// Whatever would make our ids differ from the library's is named in `needs_library`.
 TokenizerSpec parse_tokenizer_json(std::string json, const std::string& name);
 
 // For tokenizers trained here: one split pattern at most, and no normalisation.

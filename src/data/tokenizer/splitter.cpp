@@ -76,6 +76,15 @@ Splitter::Splitter(const std::vector<std::string>& patterns, std::string name)
   }
 }
 
+bool Splitter::accepts(const std::string& pattern) {
+  try {
+    const Splitter trial({pattern}, "");
+    return true;
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
 void Splitter::split(std::string_view text, std::vector<std::string_view>& words) const {
   if (text.empty()) return;
   patterns_.empty() ? words.push_back(text) : split_from(0, text, words);

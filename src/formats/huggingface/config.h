@@ -2,6 +2,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "formats/json_view.h"
 #include "model/model_config.h"
@@ -17,10 +18,11 @@ enum class Layout : uint8_t { gpt2, llama, stoker };
 struct Architecture {
   Layout layout = Layout::stoker;
   ModelConfig model;
-  std::string dropout_field;  // one that asks for dropout in training, if any does
+  std::string dropout_field;                // one that asks for dropout in training, if any does
+  std::vector<std::string> unknown_fields;  // which transformers ignores too
 };
 
-// Throws InputError, naming the field, for one that is unknown or asks for another computation.
+// Throws InputError, naming the field, for one that asks for another computation.
 Architecture parse_config(std::string_view text, const std::string& name);
 
 struct WrittenConfig {

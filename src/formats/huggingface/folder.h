@@ -13,8 +13,12 @@ bool is_model_folder(const std::string& folder);
 
 StoredModel load(const std::string& folder);
 
-// Writes fp32 weights, and replaces no files but those of an earlier export.
-void save(const StoredModel& model, const std::string& folder);
+// Writes fp32 weights, and replaces no files but those of an earlier export. With `add_bos`, the
+// tokenizer is made to put BOS before each text.
+void save(const StoredModel& model, const std::string& folder, bool add_bos);
+
+// Whether save() wrote the folder's weights.
+bool is_export(const std::string& folder);
 
 // The files that a model.safetensors.index.json names, which must lie beside it.
 std::vector<std::string> parse_shard_index(std::string_view text, const std::string& name);

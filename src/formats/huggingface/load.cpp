@@ -4,7 +4,7 @@
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "core/log.h"
-#include "data/tokenizer/spec.h"
+#include "data/tokenizer/published.h"
 #include "formats/huggingface/folder.h"
 #include "formats/huggingface/tensors.h"
 
@@ -18,12 +18,20 @@ struct FoundTensor {
   StoredTensor stored;
 };
 
-// Files saved from the model without its head lack the prefix.
-std::string bare_name(std::string_view name) {
-  for (const std::string_view prefix : {"transformer.", "model."}) {
-    if (name.starts_with(prefix)) return std::string(name.substr(prefix.size()));
+// torch.compile, DDP, FSDP and recomputation each wrap a module, at any depth. Files saved from the
+// model without its head lack the last two prefixes.
+std::string bare_name(std::string_view stored) {
+  std::string name = "." + std::string(stored);
+  for (const std::string_view wrapper :
+       {"._orig_mod.", ".module.", "._fsdp_wrapped_module.", "._checkpoint_wrapped_module."}) {
+    for (size_t at = 0; (at = name.find(wrapper)) != std::string::npos;) {
+      name.replace(at, wrapper.size(), ".");
+    }
   }
-  return std::string(name);
+  for (const std::string_view prefix : {".transformer.", ".model."}) {
+    if (name.starts_with(prefix)) return name.substr(prefix.size());
+  }
+  return name.substr(1);
 }
 
 // Older files hold the causal mask and the rotary frequencies, which follow from the config.
@@ -48,7 +56,7 @@ std::map<std::string, FoundTensor> find_tensors(const std::string& folder) {
     const std::string path = join_path(folder, name);
     const auto file = std::make_shared<const MappedFile>(path);
     for (const auto& [tensor, stored] : parse_safetensors(file->bytes(), path).tensors) {
-      if (!is_derived(tensor)) tensors[bare_name(tensor)] = {file, stored};
+      if (!is_derived(bare_name(tensor))) tensors[bare_name(tensor)] = {file, stored};
     }
     require_undamaged(file->bytes(), path);
   }
@@ -67,13 +75,19 @@ void settle_head(Architecture& architecture, std::map<std::string, FoundTensor>&
   found.erase(kHeadName);
 }
 
+// The export of a model that was trained here from the start behaves as its run does.
+Tokenizer as_the_models(const Tokenizer& tokenizer, const std::string& folder) {
+  PublishedFiles published = tokenizer.published();
+  published.with_weights = !tokenizer.adds_bos() || tokenizer.end() ||
+                           published.files.contains(kGenerationConfigName) || !is_export(folder);
+  return tokenizer.with(std::move(published));
+}
+
 void load_tokenizer(const std::string& folder, StoredModel& model) {
-  const std::string path = join_path(folder, "tokenizer.json");
-  if (!path_exists(path)) return;
+  if (!Tokenizer::is_in_folder(folder)) return;
   try {
-    TokenizerSpec spec = parse_tokenizer_json(read_text_file(path, 64 * kMiB), path);
-    model.prompts_need_bos = spec.bos != kNoToken;
-    model.tokenizer = Tokenizer(std::move(spec));
+    model.tokenizer = as_the_models(Tokenizer::from_folder(folder), folder);
+    model.prompts_need_bos = model.tokenizer->adds_bos();
   } catch (const InputError& error) {
     note("warning: {}. Without its tokenizer, the model works on token shards alone", error.what());
   }
@@ -103,6 +117,10 @@ StoredModel load(const std::string& folder) {
   const std::string config_path = join_path(folder, "config.json");
   Architecture architecture =
       parse_config(read_text_file(config_path, kMostConfigBytes), config_path);
+  for (const std::string& field : architecture.unknown_fields) {
+    note("warning: {} has the unknown field \"{:.60}\", which is ignored, as in transformers",
+         config_path, field);
+  }
   std::map<std::string, FoundTensor> found = find_tensors(folder);
   settle_head(architecture, found);
 

@@ -18,7 +18,28 @@ constexpr const char* kDescriptiveFields =
     " initializer_range gradient_checkpointing pretraining_tp is_llama_config id2label label2id"
     " task_specific_params do_sample max_length temperature top_k top_p output_past n_ctx"
     " output_attentions output_hidden_states reorder_and_upcast_attn summary_activation"
-    " summary_first_dropout summary_proj_to_labels summary_type summary_use_proj ";
+    " summary_first_dropout summary_proj_to_labels summary_type summary_use_proj"
+    " n_special predict_special_tokens num_labels problem_type finetuning_task prefix is_decoder"
+    " torchscript use_bfloat16 tf_legacy_loss chunk_size_feed_forward tie_encoder_decoder"
+    " attn_implementation _attn_implementation _commit_hash cross_attention_hidden_size"
+    " min_length max_new_tokens early_stopping num_beams num_beam_groups diversity_penalty"
+    " typical_p repetition_penalty length_penalty no_repeat_ngram_size"
+    " encoder_no_repeat_ngram_size bad_words_ids num_return_sequences output_scores"
+    " return_dict_in_generate forced_bos_token_id forced_eos_token_id decoder_start_token_id"
+    " remove_invalid_values suppress_tokens begin_suppress_tokens ";
+
+// transformers acts on these in any model, and on no other field that its class does not name.
+constexpr const char* kGeneralFields =
+    " quantization_config compression_config pruned_heads per_layer_config attention_chunk_size"
+    " transformers_weights is_encoder_decoder add_cross_attention use_bidirectional_attention ";
+
+bool is_among(const std::string& field, std::string_view fields) {
+  return fields.find(" " + field + " ") != std::string_view::npos;
+}
+
+bool is_off(const JsonView& value) {
+  return !value || value.boolean() == false || (value.is_object() && value.members().empty());
+}
 
 // An object's members, of which each must be asked for before finish().
 class Fields {
@@ -57,19 +78,27 @@ class Fields {
   }
 
   void require(const std::string& field, bool supported) {
-    if (flag(field, supported) != supported) refuse(field, fmt::format("it must be {}", supported));
+    if (flag(field, supported) != supported) {
+      refuse(field, fmt::format("stoker computes only models in which it is {}", supported));
+    }
   }
 
   [[noreturn]] void refuse(const std::string& field, const std::string& reason) const {
     fail_input("{}: \"{:.60}\" is not supported: {}", name_, field, reason);
   }
 
-  void finish() const {
+  std::vector<std::string> untaken() const {
+    std::vector<std::string> fields;
     for (const auto& [field, value] : object_.members()) {
-      if (taken_.contains(field) || !object_[field] ||
-          std::string_view(kDescriptiveFields).find(" " + field + " ") != std::string_view::npos) {
+      if (taken_.contains(field) || !object_[field] || is_among(field, kDescriptiveFields))
         continue;
-      }
+      fields.push_back(field);
+    }
+    return fields;
+  }
+
+  void finish() const {
+    for (const std::string& field : untaken()) {
       refuse(field, "stoker does not know it; if it changes no logit, delete it from a copy");
     }
   }
@@ -104,7 +133,13 @@ ModelConfig read_gpt2(Fields& fields) {
   return model;
 }
 
+void require_whole_rotation(Fields& fields) {
+  if (fields.real("partial_rotary_factor", 1) == 1) return;
+  fields.refuse("partial_rotary_factor", "stoker rotates whole heads");
+}
+
 void read_rotary(Fields fields, ModelConfig& model) {
+  require_whole_rotation(fields);
   const std::vector<std::string_view> kinds = {"default", "linear", "llama3"};
   const std::string old_kind = fields.choice("type", kinds);
   const std::string kind = fields.take("rope_type") ? fields.choice("rope_type", kinds) : old_kind;
@@ -124,16 +159,26 @@ void read_rotary(Fields fields, ModelConfig& model) {
 
 // Our last layer always sees the whole context, and theirs would not.
 void read_windows(Fields& fields, const std::string& type, const ModelConfig& model) {
+  bool windowed = true;
   if (type == "qwen2") {
-    fields.require("use_sliding_window", false);
     fields.require("use_mrope", false);
-    fields.take("sliding_window");
-    fields.take("max_window_layers");
-  } else if (fields.whole("sliding_window", model.context) < model.context) {
-    fields.refuse("sliding_window", "lower max_position_embeddings to it, in a copy");
+    const int64_t first_windowed = fields.take("max_window_layers").integer().value_or(28);
+    windowed = fields.flag("use_sliding_window", false) &&
+               (fields.take("layer_types") || first_windowed < model.layers);
   }
+  bool any_sliding = !fields.take("layer_types") || type != "qwen2";
   for (const JsonView& layer : fields.take("layer_types").elements()) {
-    if (layer.text() != "full_attention") fields.refuse("layer_types", "use full_attention alone");
+    any_sliding |= layer.text() == "sliding_attention";
+    if (layer.text() != "full_attention" && layer.text() != "sliding_attention") {
+      fields.refuse("layer_types", "stoker has only full and sliding attention");
+    }
+  }
+  if (!fields.take("sliding_window") || !windowed || !any_sliding) return;
+  if (const int64_t window = fields.whole("sliding_window"); window < model.context) {
+    fields.refuse("sliding_window",
+                  fmt::format("it is shorter than the context; in a copy of the folder, set "
+                              "max_position_embeddings to {}",
+                              window));
   }
 }
 
@@ -145,17 +190,18 @@ ModelConfig read_llama(Fields& fields, const std::string& type) {
                     .vocab = fields.whole("vocab_size"),
                     .context = fields.whole("max_position_embeddings", 2048),
                     .norm_epsilon = fields.real("rms_norm_eps", 1e-6),
-                    .bias = fields.flag("attention_bias", false),
+                    .bias = fields.flag("attention_bias", false) && type == "llama",
                     .qkv_bias = type == "qwen2",
                     .tied_head = fields.flag("tie_word_embeddings", false),
                     .rotary_base = fields.real("rope_theta", 10000)};
   model.kv_heads = fields.whole("num_key_value_heads", model.heads);
   model.head_size = fields.whole("head_dim", model.width / model.heads);
-  if (fields.flag("mlp_bias", false) != model.bias) {
-    fields.refuse("mlp_bias", "it must equal attention_bias");
+  if (fields.flag("mlp_bias", false) != model.bias && type == "llama") {
+    fields.refuse("mlp_bias", "stoker has biases in both attention and the MLP, or in neither");
   }
   fields.choice("hidden_act", {"silu", "swish"});
   fields.require("rope_interleaved", false);
+  require_whole_rotation(fields);
   for (const char* field : {"rope_parameters", "rope_scaling"}) {
     if (fields.take(field)) read_rotary(fields.nested(field), model);
   }
@@ -205,7 +251,19 @@ Architecture parse_config(std::string_view text, const std::string& name) {
   for (const char* field : {"attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop"}) {
     if (fields.real(field, 0) > 0) found.dropout_field = field;
   }
-  fields.finish();
+  fields.require("is_causal", true);
+  if (type == "stoker") fields.finish();
+  for (const std::string& field : fields.untaken()) {
+    if (field == "auto_map") {
+      fields.refuse(field,
+                    "stoker runs no downloaded code; if transformers loads the model "
+                    "without trust_remote_code, delete the field from a copy");
+    } else if (!is_among(field, kGeneralFields)) {
+      found.unknown_fields.push_back(field);
+    } else if (!is_off(fields.take(field))) {
+      fields.refuse(field, "stoker computes only models without it");
+    }
+  }
   try {
     validate(found.model);
   } catch (const InputError& error) {
