@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/log.h"
+#include "data/mixture_plan.h"
 #include "data/tokenizer/published.h"
 #include "formats/foreign_tensors.h"
 #include "formats/huggingface/folder.h"
@@ -25,6 +26,12 @@ std::vector<float> with_mean_rows(std::vector<float> table, int64_t cols, int64_
     table[i] = static_cast<float>(sums[i % cols] / static_cast<double>(old_rows));
   }
   return table;
+}
+
+bool holds_ids(const std::string& pattern) {
+  const std::string path = only_match(pattern);
+  return is_data_folder(path) || (is_regular_file(path) && path.ends_with(".bin") &&
+                                  shard_role(file_name(path)) != ShardRole::none);
 }
 
 bool has_ids_from(int64_t vocab, Dataset data) {
@@ -52,8 +59,10 @@ Tokenizer joined_tokenizer(const Tokenizer& other, const Tokenizer& models) {
 }
 
 void refuse_text_without_tokenizer(const StoredModel& model, const std::string& data_path) {
-  if (model.tokenizer || is_data_folder(data_path)) return;
-  if (shard_role(file_name(data_path)) != ShardRole::none) return;
+  if (model.tokenizer) return;
+  // The texts of a mixture take the tokenizer of its data folders, if it has any.
+  const std::optional<MixturePlan> mixture = find_mixture_plan(only_match(data_path));
+  if (std::ranges::any_of(mixture ? mixture->paths : std::vector{data_path}, holds_ids)) return;
   fail_input(
       "{} has no tokenizer, so {} cannot be turned into its ids; run `stoker prepare` with "
       "--tokenizer and the tokenizer that the model was trained with, and give that folder",

@@ -226,6 +226,17 @@ def test_a_model_never_meets_another_tokenizers_ids(
     assert "other tokens" in stoker.refuses("sample", original[0], "--tokenizer", "bytes")
 
 
+def test_a_model_without_a_tokenizer_takes_shards_however_they_are_named(
+    stoker, records, prose_shards, byte_shards, tmp_path
+):
+    small_gpt2().save_pretrained(tmp_path)
+    command = ("eval", tmp_path, "train.device=cpu", "eval.tokens=48", "--data")
+    assert "cannot check" in stoker(*command, f"{prose_shards}*").stderr
+    stoker(*command, f"{prose_shards}:1,{byte_shards}:1")
+    other = shutil.copy(records, tmp_path / "b.jsonl")
+    assert "has no tokenizer, so" in stoker.refuses(*command, f"{records}:1,{other}:1")
+
+
 def test_an_export_replaces_all_of_an_earlier_one_and_nothing_else(
     stoker, original, prose_shards, tmp_path
 ):
