@@ -130,6 +130,7 @@ def test_a_trained_model_exports(settings, model_type, stoker, prose, tmp_path, 
     model = AutoModelForCausalLM.from_pretrained(folder, **options)
     tokenizer = AutoTokenizer.from_pretrained(folder, **options)
     assert model.config.model_type == model_type
+    assert model_type != "gpt2" or model.config.n_ctx == 64
     prompt = prose[:40] + " 12345 I'M é"
     encoded = tokenizer(prompt, return_tensors="pt")
     tokens = encoded.input_ids[0].tolist()

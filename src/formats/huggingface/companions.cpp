@@ -35,6 +35,7 @@ std::optional<Json> kept_config(const ModelConfig& model, const PublishedFiles& 
   if (read_back.layout == Layout::stoker || !same_function(read_back.model, model)) {
     return std::nullopt;
   }
+  if (read_back.layout == Layout::gpt2) config["n_ctx"] = model.context;  // for llama.cpp
   // It may have been saved from a class with another head, or with none.
   const Json classes = {{"gpt2", "GPT2LMHeadModel"},
                         {"llama", "LlamaForCausalLM"},

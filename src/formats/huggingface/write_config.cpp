@@ -21,6 +21,7 @@ JsonObject as_gpt2(const ModelConfig& model) {
       .add("n_head", model.heads)
       .add("n_inner", model.hidden)
       .add("n_positions", model.context)
+      .add("n_ctx", model.context)  // its old name, which llama.cpp reads
       .add("layer_norm_epsilon", model.norm_epsilon)
       .add("activation_function", std::string("gelu_new"))
       .add("attn_pdrop", 0.0)
