@@ -28,8 +28,8 @@ include(cmake/cuda.cmake)
 include(cmake/targets.cmake)
 
 # Each folder is one library; a folder may use only those listed before it.
-foreach(part core codegen/nvrtc kernels data graph model optim config backend ranks formats runtime
-    train llmc cli bindings)
+foreach(part core codegen/nvrtc kernels data ir model compile codegen optim config backend ranks
+    formats runtime train llmc cli bindings)
   if(EXISTS ${PROJECT_SOURCE_DIR}/src/${part}/CMakeLists.txt)
     add_subdirectory(src/${part})
   endif()

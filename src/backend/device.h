@@ -8,9 +8,11 @@
 
 #include "backend/cards.h"
 #include "backend/collective.h"
-#include "graph/memory_plan.h"
+#include "compile/memory_plan.h"
 
 namespace stoker {
+
+enum class MatmulChoice : uint8_t { fastest, hopper, cublas };
 
 // What the choice of kernels depends on, beside the card.
 struct KernelRequest {
@@ -19,6 +21,8 @@ struct KernelRequest {
   int64_t window = 0;  // the shortest in the model
   bool document_mask = false;
   bool deterministic = false;
+  bool portable = false;                        // none of the kernels that are for one kind of card
+  MatmulChoice matmul = MatmulChoice::fastest;  // where both can run a product
 };
 
 // When an op ran, from the start of its program.
@@ -61,6 +65,9 @@ class Device {
                          int64_t from_stride) = 0;
   virtual void fill(void* to, uint8_t byte, int64_t bytes) = 0;
   virtual void synchronize() = 0;
+
+  // Optional: generates the kernels of several graphs at once, so that they compile in parallel.
+  virtual void prepare(const std::vector<const Graph*>& /*graphs*/) {}
 
   // Leaves the regions and the arena as they are.
   virtual std::unique_ptr<Program> compile(const Graph& graph, const Bindings& bindings) = 0;

@@ -7,12 +7,13 @@
 #include "backend/machine.h"
 #include "cli/commands.h"
 #include "core/error.h"
+#include "report/gemm_benchmark.h"
 
 namespace stoker::cli {
 namespace {
 
 constexpr double kMostSeconds = 600;
-constexpr const char* kColumns = "{:<15}{:<6}{:<23}{:<32}{:>8}{:>9}{:>13}{:>9}\n";
+constexpr const char* kColumns = "{:<15}{:<6}{:<23}{:<56}{:>8}{:>9}{:>13}{:>9}\n";
 
 struct Options {
   GemmBenchOptions bench;

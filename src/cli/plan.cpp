@@ -24,12 +24,21 @@ struct PlanArguments {
   bool json = false;
   bool config = false;
   bool given = false;
+  bool ir = false;
+  bool source = false;
 };
 
 void print_plan(const PlanArguments& arguments, const Config& config, const RunPlan& plan,
                 const Target& target, const std::string& device) {
   const GpuCard* known = find_card(device);
   const auto card = known != nullptr ? std::optional(*known) : std::nullopt;
+  if (arguments.ir) std::fputs(to_string(plan.ir).c_str(), stdout);
+  if (arguments.source) {
+    if (target.compute_type() == DType::f32)
+      fail_input("--source shows a GPU's kernels, and the CPU has none; add --gpu h100");
+    std::fputs(plan_sources(plan, target).c_str(), stdout);
+  }
+  if (arguments.ir || arguments.source) return;
   if (!arguments.json) {
     std::printf("%s%s\n\n%s", plan_overview(plan, target, device).c_str(),
                 ranks_overview(plan, card).c_str(), plan_schedule(plan, target).c_str());
@@ -103,6 +112,8 @@ void add_plan(Command root) {
   command.flag("--config", arguments->config, "Print every key with its value and meaning instead");
   command.flag("--given", arguments->given,
                "Print only the settings given, as strict TOML, instead");
+  command.flag("--ir", arguments->ir, "Print the IR of the forward and backward passes instead");
+  command.flag("--source", arguments->source, "Print the generated kernels' CUDA source instead");
   command.on_run([arguments] { return plan(*arguments); });
 }
 

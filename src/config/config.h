@@ -14,6 +14,8 @@ namespace stoker {
 enum class Precision : uint8_t { automatic, fp32, bf16, fp8, fastest };
 enum class RecomputeChoice : uint8_t { automatic, none, activations, layers };
 
+enum class KernelChoice : uint8_t { automatic, portable };
+
 struct TrainConfig {
   int64_t steps = 0;
   int64_t tokens = 0;
@@ -44,6 +46,7 @@ struct TrainConfig {
   double dollars_per_hour = 0;
   bool tensorboard = false;
   bool wandb = false;
+  KernelChoice kernels = KernelChoice::automatic;
 
   int64_t step_sequences() const { return batch_tokens / sequence_length; }
 

@@ -155,6 +155,8 @@ std::vector<Key> train_keys(TrainConfig& t) {
        kFree},
       {"train.fp8_head", &t.fp8_head, "with fp8, the head's matmuls are in FP8 too", kFree},
       {"train.attention", Key::Word{&t.attention}, "auto, hopper, cudnn or portable", kFree},
+      {"train.kernels", choice(t.kernels, {"auto", "portable"}),
+       "auto, or portable: only the kernels that every card has", kFree},
       {"train.fuse", &t.fuse, "fuse ops into their neighbours' kernels", kFree},
       {"train.seed", whole(t.seed), "of the starting weights and the order of the data"},
       {"train.deterministic", &t.deterministic, "the same bits on every run and across a resume",

@@ -15,7 +15,7 @@ constexpr int lowest_exponent(DType type) { return type == DType::e4m3 ? -6 : -1
 }  // namespace
 
 const char* name_of(DType type) {
-  constexpr std::array names{"f32", "bf16", "e4m3", "e5m2", "i32", "byte"};
+  constexpr std::array names{"f32", "bf16", "e4m3", "e5m2", "i32", "byte", "i64"};
   return names.at(static_cast<size_t>(type));
 }
 

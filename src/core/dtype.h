@@ -4,9 +4,10 @@
 
 namespace stoker {
 
-enum class DType : uint8_t { f32, bf16, e4m3, e5m2, i32, byte };
+enum class DType : uint8_t { f32, bf16, e4m3, e5m2, i32, byte, i64 };
 
 constexpr int64_t size_of(DType type) {
+  if (type == DType::i64) return 8;
   if (type == DType::f32 || type == DType::i32) return 4;
   return type == DType::bf16 ? 2 : 1;
 }

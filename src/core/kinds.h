@@ -5,13 +5,6 @@
 // The small descriptions that the graph and the kernels share.
 namespace stoker {
 
-enum class ActivationKind : uint8_t {
-  none,
-  relu_squared,
-  gelu,    // the tanh approximation
-  swiglu,  // silu(left half of the columns) * right half
-};
-
 enum class MatmulLayout : uint8_t {
   nt,  // a(m, k) * b(n, k)^T: forward, and most FP8 products
   nn,  // a(m, k) * b(k, n): input gradients
@@ -26,8 +19,8 @@ constexpr bool transposes_b(MatmulLayout layout) {
   return layout == MatmulLayout::nt || layout == MatmulLayout::tt;
 }
 
-// How a packed row of queries, then keys, then values divides into heads. Row r of a batch is
-// position r % length of its sequence.
+// How rows of queries, keys and values divide into heads. Row r of a batch is position r % length
+// of its sequence.
 struct HeadLayout {
   int64_t heads = 0;
   int64_t kv_heads = 0;
@@ -36,7 +29,6 @@ struct HeadLayout {
 
   constexpr int64_t query_width() const { return heads * head_size; }
   constexpr int64_t kv_width() const { return kv_heads * head_size; }
-  constexpr int64_t packed_width() const { return query_width() + 2 * kv_width(); }
   bool operator==(const HeadLayout&) const = default;
 };
 
@@ -55,16 +47,7 @@ struct UpdateSettings {
   float step = 1;            // updates so far, this one included: Adam's bias correction
   float muon_momentum = 0;
   float muon_decay = 0;
-};
-
-struct AdamWRule {
-  float rate = 0;
-  float beta1 = 0;
-  float beta2 = 0;
-  float epsilon = 0;
-  float decay = 0;  // decoupled: weights shrink by rate * schedule * decay
-
-  bool operator==(const AdamWRule&) const = default;
+  float progress = 0;  // the share of the budget that is spent
 };
 
 struct MuonRule {

@@ -1,19 +1,48 @@
 #include "infer/cached_decoder.h"
 
-#include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "backend/cpu/cpu_device.h"
+#include "compile/compiler.h"
 #include "core/arithmetic.h"
 #include "core/error.h"
-#include "model/decoder.h"
+#include "ir/rewriter.h"
 
 namespace stoker {
 namespace {
 
-// Region::io holds this many tokens, and then the logits.
 constexpr int64_t kTokensAtOnce = 512;
 constexpr int64_t kFloatBytes = size_of(DType::f32);
+
+// Region::io holds a context's worth of each of these, and then the logits.
+constexpr int64_t kPositionsInput = kModelInputs;
+constexpr int64_t kInputs = kModelInputs + 1;
+
+ir::Id first_head(const ir::Graph& model) {
+  const std::vector<bool> live = model.live();
+  std::vector<ir::Id> heads;
+  for (ir::Id id = 0; id < model.size(); ++id) {
+    if (live[id] && model[id].op == ir::Op::head_loss) heads.push_back(id);
+  }
+  if (heads.empty() || model[model[heads.front()].in[1]].op != ir::Op::parameter) {
+    fail_input("sampling needs a model whose first head_loss has a parameter for its weight");
+  }
+  return heads.front();
+}
+
+// A piece may begin anywhere in its sequence, so its positions are given to it.
+ir::Graph with_given_positions(const ir::Graph& graph) {
+  ir::Rewriter rewriter(graph);
+  return rewriter.run([&](ir::Id id) {
+    ir::Node node = rewriter.translated(id);
+    if (node.op == ir::Op::position) {
+      node.op = ir::Op::input;
+      node.a = kPositionsInput;
+    }
+    return make(rewriter.to, node);
+  });
+}
 
 }  // namespace
 
@@ -21,16 +50,30 @@ CachedDecoder::CachedDecoder(const ModelConfig& config, const ReadParameter& rea
     : config_(config), device_(open_cpu_device()) {
   validate(config);
   config_.document_separator = -1;  // a new document is a restart()
-  weights_ = declare_weights(config_, DType::f32);
-  for (int64_t layer = 0; layer < config.layers; ++layer) {
-    cache_.windows.push_back(config.window_of(layer));
+  TracedModel model = trace(config_);
+  const ir::Node head = model.graph[first_head(model.graph)];
+  const ir::Node& weight = model.graph[head.in[1]];
+  head_ = in_region(Region::master, DType::f32, weight.a, head.a, weight.shape.cols);
+  logit_cap_ = static_cast<float>(head.number);
+  model.graph.roots = {head.in[0]};
+  graph_ = with_given_positions(model.graph);
+  for (ir::Id id = 0; id < graph_.size(); ++id) {
+    const ir::Node& node = graph_[id];
+    const bool attends = node.op == ir::Op::attention;
+    if (attends) cache_width_ += 2 * graph_[node.in[1]].shape.cols;
+    if (node.op == ir::Op::shift || ir::is_scan(node.op)) keeps_keys_ = false;
   }
-  reserve(Region::io, (kTokensAtOnce + config.vocab) * kFloatBytes);
-  reserve(Region::master, weights_.parameters.padded_size() * kFloatBytes);
-  for (const Parameter& parameter : weights_.parameters.list()) {
+
+  reserve(Region::io, (logits().offset + logits().size()) * kFloatBytes);
+  device_->fill(bindings_(io(0, DType::i32, 0)).data, 0, logits().offset * kFloatBytes);
+  reserve(Region::master, model.parameters.padded_size() * kFloatBytes);
+  for (const Parameter& parameter : model.parameters.list()) {
     const Tensor tensor = bindings_(parameter.in(Region::master));
     device_->copy(tensor.data, read(parameter).data(), tensor.bytes());
   }
+  const Value tables = in_region(Region::constants, DType::f32, 0, 1, std::ssize(graph_.tables));
+  reserve(Region::constants, tables.bytes());
+  device_->copy(bindings_(tables).data, graph_.tables.data(), tables.bytes());
 }
 
 std::byte* CachedDecoder::reserve(Memory& memory, int64_t bytes) {
@@ -51,18 +94,19 @@ void CachedDecoder::reserve(Region region, int64_t bytes) {
   bindings_.regions.at(index) = reserve(regions_.at(index), bytes);
 }
 
+Value CachedDecoder::io(int64_t number, DType dtype, int64_t rows) const {
+  return in_region(Region::io, dtype, number * config_.context, rows, 1);
+}
+
+Value CachedDecoder::logits() const { return io(kInputs, DType::f32, 1).view(0, 1, head_.rows); }
+
 void CachedDecoder::restart(int64_t capacity) {
   if (capacity < 1 || capacity > config_.context) {
     fail_run("a sequence holds 1 to {} tokens, not {}", config_.context, capacity);
   }
-  cache_.capacity = capacity;
-  cache_.filled = 0;
-  reserve(Region::cache,
-          config_.layers * capacity * 2 * config_.kv_heads * config_.head_size * kFloatBytes);
-  const std::vector<float> constants = decoder_constants(config_, capacity);
-  const Value table = in_region(Region::constants, DType::f32, 0, 1, std::ssize(constants));
-  reserve(Region::constants, table.bytes());
-  device_->copy(bindings_(table).data, constants.data(), table.bytes());
+  capacity_ = capacity;
+  tokens_.clear();
+  if (keeps_keys_) reserve(Region::cache, capacity * cache_width_ * kFloatBytes);
 }
 
 std::span<const float> CachedDecoder::feed(std::span<const int32_t> tokens) {
@@ -76,32 +120,50 @@ std::span<const float> CachedDecoder::feed(std::span<const int32_t> tokens) {
         "trained with",
         token, config_.vocab);
   }
-  const Value logits = in_region(Region::io, DType::f32, kTokensAtOnce, 1, config_.vocab);
-  for (int64_t first = 0; first < std::ssize(tokens); first += kTokensAtOnce) {
-    run(tokens.subspan(first, std::min(kTokensAtOnce, std::ssize(tokens) - first)), logits);
+  const int64_t known = keeps_keys_ ? std::ssize(tokens_) : 0;
+  tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
+  const int64_t piece = keeps_keys_ ? kTokensAtOnce : capacity_;
+  for (int64_t first = known; first < std::ssize(tokens_); first += piece) {
+    run(first, std::min(piece, std::ssize(tokens_) - first));
   }
-  const std::span result(bindings_(logits).as<float>(), logits.size());
-  if (const auto cap = static_cast<float>(config_.logit_cap); cap != 0) {
-    for (float& logit : result) logit = cap * std::tanh(logit / cap);
+  const std::span result(bindings_(logits()).as<float>(), logits().size());
+  if (logit_cap_ != 0) {
+    for (float& logit : result) logit = logit_cap_ * std::tanh(logit / logit_cap_);
   }
   return result;
 }
 
-// Building a graph takes little time beside running it, so each piece gets one of its own shape.
-void CachedDecoder::run(std::span<const int32_t> tokens, Value logits) {
-  const Value input = in_region(Region::io, DType::i32, 0, std::ssize(tokens), 1);
-  Graph graph(DType::f32);
-  const Value x = decoder(graph, config_, weights_, input, input.rows);
-  graph.append(op::Matmul{.a = x.row_range(x.rows - 1, 1),
-                          .b = weights_.head.row_range(0, config_.vocab),
-                          .out = logits});
-  continue_sequence(graph, cache_);
+Graph CachedDecoder::compile(int64_t count) const {
+  Graph schedule(DType::f32);
+  const Value x = schedule.temporary(count, head_.cols, DType::f32);
+  Frame frame{.tokens = count, .length = count};
+  for (int64_t number = 0; number < kInputs; ++number) {
+    frame.bound.push_back(io(number, DType::i32, count));
+  }
+  frame.bound.push_back(x);
+  compile_into(schedule, forward_graph(graph_, frame), frame, device_->select_kernels({}));
+  schedule.append(op::Matmul{.a = x.row_range(count - 1, 1), .b = head_, .out = logits()});
+  return schedule;
+}
 
-  bindings_.plan = plan_memory(graph, device_->select_kernels({}));
+void CachedDecoder::run(int64_t first, int64_t count) {
+  if (count == 1 && !for_one_token_) for_one_token_ = compile(1);
+  Graph schedule = count == 1 ? *for_one_token_ : compile(count);
+  int64_t offset = 0;
+  for (Node& node : schedule.nodes) {
+    auto* attention = std::get_if<op::Attention>(&node.op);
+    if (attention == nullptr || !keeps_keys_) continue;
+    const int64_t width = 2 * attention->heads.kv_width();
+    attention->cache = in_region(Region::cache, DType::f32, offset, first + count, width);
+    offset += capacity_ * width;
+  }
+
+  std::copy_n(&tokens_[first], count, bindings_(io(kTokensInput, DType::i32, count)).as<int32_t>());
+  int32_t* positions = bindings_(io(kPositionsInput, DType::i32, count)).as<int32_t>();
+  std::iota(positions, positions + count, first);
+  bindings_.plan = plan_memory(schedule, device_->select_kernels({}));
   bindings_.arena = reserve(arena_, bindings_.plan.arena_bytes);
-  device_->copy(bindings_(input).data, tokens.data(), input.bytes());
-  device_->compile(graph, bindings_)->run();
-  cache_.filled += input.rows;
+  device_->compile(schedule, bindings_)->run();
 }
 
 }  // namespace stoker

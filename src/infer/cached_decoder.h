@@ -1,27 +1,29 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <span>
 #include <vector>
 
 #include "backend/device.h"
-#include "graph/passes/continue_sequence.h"
 #include "model/weights.h"
 
 namespace stoker {
 
 using ReadParameter = std::function<std::vector<float>(const Parameter&)>;
 
-// The decoder on the CPU, fed one sequence a piece at a time. It keeps each layer's keys and
-// values, so a further token costs one row of work.
+// A model on the CPU, fed one sequence a piece at a time. It keeps each attention's keys and
+// values, so a further token costs one row of work. A model that also mixes tokens in another way
+// is run on its whole sequence each time.
 class CachedDecoder {
  public:
   CachedDecoder(const ModelConfig& config, const ReadParameter& read);
 
   // Begins a sequence of at most `capacity` tokens, which is at most the model's context.
   void restart(int64_t capacity);
-  int64_t room() const { return cache_.capacity - cache_.filled; }
+
+  int64_t room() const { return capacity_ - std::ssize(tokens_); }
 
   // Returns the logits of the token that comes next, valid until the next call.
   std::span<const float> feed(std::span<const int32_t> tokens);
@@ -35,12 +37,21 @@ class CachedDecoder {
   // The contents are lost when it grows.
   std::byte* reserve(Memory& memory, int64_t bytes);
   void reserve(Region region, int64_t bytes);
-  void run(std::span<const int32_t> tokens, Value logits);
+  Value io(int64_t number, DType dtype, int64_t rows) const;
+  Value logits() const;
+  Graph compile(int64_t count) const;
+  void run(int64_t first, int64_t count);
 
   ModelConfig config_;
   std::unique_ptr<Device> device_;
-  Weights weights_;
-  SequenceCache cache_;
+  ir::Graph graph_;  // up to the head's input
+  Value head_;
+  float logit_cap_ = 0;
+  bool keeps_keys_ = true;
+  int64_t cache_width_ = 0;  // of all the attentions together
+  int64_t capacity_ = 0;
+  std::vector<int32_t> tokens_;
+  std::optional<Graph> for_one_token_;
   std::array<Memory, kRegionCount> regions_;
   Memory arena_;
   Bindings bindings_;

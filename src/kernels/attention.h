@@ -3,7 +3,8 @@
 #include <cstdint>
 
 #include "core/tensor.h"
-#include "kernels/launch.h"
+#include "kernels/generated/arguments.h"
+#include "kernels/module.h"
 
 namespace stoker::kernels {
 
@@ -45,12 +46,10 @@ struct AttentionBackward {
   // (heads, batch, length).
   const float* out_dots = nullptr;
 
-  // Only where the kernel `fuses_rotation`: d_q and d_k go on through rotary_backward().
-  const float* rotary_table = nullptr;
-  const float* head_rstd = nullptr;
-  // With a table, optional: the packed (q, k, v) gradient as plain e5m2. It replaces d_q and d_k,
-  // and d_v may then be absent.
-  Fp8Output fp8;
+  // Only where the kernel `takes_ending`, and optional: a generated kernel, through which those
+  // gradients go that are absent above.
+  const LoadedKernel* ending = nullptr;
+  const BodyArguments* ending_arguments = nullptr;
 };
 
 // One implementation of attention.
@@ -61,7 +60,7 @@ struct AttentionKernel {
   int64_t (*workspace_bytes)(const AttentionShape&, bool deterministic);
   void (*forward)(const AttentionForward&, cudaStream_t);
   void (*backward)(const AttentionBackward&, cudaStream_t);
-  bool (*fuses_rotation)(const AttentionShape&) = [](const AttentionShape&) { return false; };
+  bool (*takes_ending)(const AttentionShape&) = [](const AttentionShape&) { return false; };
   bool takes_out_dots = false;
 };
 

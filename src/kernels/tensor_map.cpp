@@ -4,29 +4,10 @@
 #include <string>
 
 #include "core/error.h"
-#include "kernels/launch.h"
+#include "kernels/driver.h"
 
 namespace stoker::kernels {
 namespace {
-
-using Encoder = decltype(&cuTensorMapEncodeTiled);
-
-// Asked of the runtime, so that the program starts on machines without libcuda.
-Encoder find_encoder() {
-  void* function = nullptr;
-  cudaDriverEntryPointQueryResult found{};
-  constexpr const char* kName = "cuTensorMapEncodeTiled";
-#if CUDART_VERSION >= 12050
-  check(cudaGetDriverEntryPointByVersion(kName, &function, 12000, cudaEnableDefault, &found),
-        kName);
-#else
-  check(cudaGetDriverEntryPoint(kName, &function, cudaEnableDefault, &found), kName);
-#endif
-  if (found != cudaDriverEntryPointSuccess) {
-    fail_run("the NVIDIA driver lacks {}; install one for CUDA 12 or later", kName);
-  }
-  return reinterpret_cast<Encoder>(function);
-}
 
 CUtensorMapDataType element_type(int bytes) {
   if (bytes == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
@@ -43,7 +24,7 @@ CUtensorMapSwizzle swizzle_mode(int bytes) {
 
 TensorMap make_tensor_map(const void* data, int element_bytes,
                           std::initializer_list<TensorMapAxis> axes, int swizzle_bytes) {
-  static const Encoder encode = find_encoder();
+  static const auto encode = STOKER_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
   constexpr size_t kMaxRank = 5;
   std::array<cuuint64_t, kMaxRank> sizes{}, strides{};
   std::array<cuuint32_t, kMaxRank> box{}, steps{};
@@ -54,12 +35,13 @@ TensorMap make_tensor_map(const void* data, int element_bytes,
     box[rank] = axis.box;
     steps[rank++] = 1;
   }
+  static_assert(sizeof(TensorMap) == sizeof(CUtensorMap));
   TensorMap map;
   const CUresult status =
-      encode(&map, element_type(element_bytes), rank, const_cast<void*>(data), sizes.data(),
-             strides.data() + 1, box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-             swizzle_mode(swizzle_bytes), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encode(reinterpret_cast<CUtensorMap*>(&map), element_type(element_bytes), rank,
+             const_cast<void*>(data), sizes.data(), strides.data() + 1, box.data(), steps.data(),
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_mode(swizzle_bytes),
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     std::string layout;
     for (const TensorMapAxis& axis : axes) {

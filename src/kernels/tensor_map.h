@@ -1,14 +1,11 @@
 #pragma once
 
-#include <cuda.h>
-
 #include <cstdint>
 #include <initializer_list>
 
-namespace stoker::kernels {
+#include "kernels/generated/arguments.h"
 
-// Describes a tensor, and the box that one copy moves, to Hopper's copy engine.
-using TensorMap = CUtensorMap;
+namespace stoker::kernels {
 
 struct TensorMapAxis {
   int64_t size = 0;

@@ -1,1 +1,1 @@
-stoker_library(model FOLDERS . USES stoker_graph OpenMP::OpenMP_CXX)
+stoker_library(model FOLDERS . USES stoker_ir OpenMP::OpenMP_CXX)

@@ -1,63 +1,129 @@
 #include "model/decoder.h"
 
+#include <cmath>
+
 namespace stoker {
-namespace {
 
-// What every layer is built from.
-struct Decoder {
-  Graph& g;
-  const ModelConfig& c;
-  Value tokens;
-  HeadLayout heads;
-  Value document_starts;
+using ir::Label;
 
-  float epsilon() const { return static_cast<float>(c.norm_epsilon); }
-
-  Value norm(Value x, const NormWeights& w) const {
-    return g.norm(x, w, c.norm == NormKind::layer, epsilon());
-  }
-
-  Value attention(Value x, const LayerWeights& w, int64_t window) const {
-    const Value gate = w.value_gate ? g.gate(x, w.value_gate) : Value{};
-    const Value qkv = g.linear("qkv", x, w.qkv);
-    if (uses_rotary_table(c)) {
-      const Value table = in_region(Region::constants, DType::f32, 0, heads.length, c.head_size);
-      g.rotate(qkv, table, heads, c.qk_norm, epsilon());
-    }
-    if (gate) g.add_value_embedding(qkv, tokens, w.value_embed, gate, heads);
-    return g.linear("out", g.attention(qkv, heads, window, document_starts), w.out);
-  }
-
-  Value mlp(Value x, const LayerWeights& w) const {
-    return g.linear("down", g.activation(c.mlp, g.linear("up", x, w.up)), w.down);
-  }
-
-  Value block(Value x, Value embedding, const LayerWeights& w, int64_t window) const {
-    if (c.embed_mix) x = g.mix(w.residual_scale, x, w.embed_scale, embedding);
-    x = g.add(x, attention(norm(x, w.attention_norm), w, window));
-    return g.add(x, mlp(norm(x, w.mlp_norm), w));
-  }
-};
-
-}  // namespace
-
-Value decoder(Graph& graph, const ModelConfig& config, const Weights& weights, Value tokens,
-              int64_t length) {
-  Decoder d{graph, config, tokens, {config.heads, config.kv_heads, config.head_size, length}};
+Decoder::Decoder(const ModelConfig& model)
+    : ModelBuilder(model), epsilon_(setting(config.norm_epsilon)) {
+  if (config.positions != Positions::learned) angles_ = rotary_angles(graph, config);
   if (config.document_separator >= 0) {
-    d.document_starts = graph.document_starts(tokens, length, config.document_separator);
+    first_keys_ = document_starts(tokens, config.document_separator);
   }
-  const Value positions = weights.positions ? weights.positions.row_range(0, length) : Value{};
-  Value embedding = graph.embed(tokens, weights.embed, positions);
-  if (config.embed_norm) embedding = graph.norm(embedding, {}, false, d.epsilon());
+}
 
-  Value x = embedding;
-  for (int32_t layer = 0; layer < config.layers; ++layer) {
-    graph.enter(Phase::forward, layer);
-    x = d.block(x, embedding, weights.layers[layer], config.window_of(layer));
+Expr Decoder::loss() {
+  const Expr x = trunk(embed());
+  enter_layer(-1);
+  const Expr n = norm("final_norm", x);
+  const Expr head =
+      config.tied_head
+          ? matrix("embed", config.vocab, config.width, {}, Role::embedding)
+          : matrix("head", config.vocab, config.width, normal_init(config.head_std), Role::head);
+  const Label label(graph, "head");
+  return head_loss(n, head, targets, config.vocab, config.logit_cap);
+}
+
+Expr Decoder::embed() {
+  const Init init = normal_init(config.embed_std);
+  Expr x = embedding("embed", tokens, config.vocab, config.width, init);
+  if (config.positions == Positions::learned) {
+    x = x + embedding("positions", position(), config.context, config.width, init);
   }
-  graph.enter(Phase::forward, -1);
-  return d.norm(x, weights.final_norm);
+  return config.embed_norm ? rms(x) : x;
+}
+
+Expr Decoder::trunk(Expr x0) {
+  Expr x = x0;
+  for (int64_t index = 0; index < config.layers; ++index) x = block(index, x, x0);
+  return x;
+}
+
+Expr Decoder::block(int64_t index, Expr x, Expr x0) {
+  if (config.embed_mix) {
+    enter_layer(-1);
+    const Expr keep = vector("residual_scale", config.layers,
+                             constant_init(config.residual_scale_init), Role::residual_scale);
+    const Expr recall = vector("embed_scale", config.layers, constant_init(config.embed_scale_init),
+                               Role::embed_scale);
+    enter_layer(index);
+    const Label label(graph, "mix");
+    x = slice(keep, index, 1) * x + slice(recall, index, 1) * x0;
+  }
+  enter_layer(index);
+  const auto add = [&](Expr branch) {
+    const Label label(graph, "residual");
+    x = x + branch;
+  };
+  add(attention(norm("attention_norm", x)));
+  add(mlp(norm("mlp_norm", x)));
+  return x;
+}
+
+Expr Decoder::attention(Expr n) {
+  const int64_t queries = config.heads * config.head_size;
+  const int64_t keys = config.kv_heads * config.head_size;
+  const auto qkv = linears("qkv", n, {{"q", queries}, {"k", keys}, {"v", keys}}, from_stream(),
+                           config.bias || config.qkv_bias);
+  const Expr q = positioned(qkv[0]), k = positioned(qkv[1]), v = values(n, qkv[2]);
+  return linear("out", attend(n, q, k, v), config.width, into_stream(), config.bias);
+}
+
+Expr Decoder::positioned(Expr x) {
+  if (angles_) x = rotate(x, angles_);
+  const Label label(graph, "qk_norm");
+  return config.qk_norm ? rms(x, config.head_size) : x;
+}
+
+Expr Decoder::values(Expr n, Expr v) {
+  if (!config.has_value_embedding(layer())) return v;
+  const Label label(graph, "value_embed");
+  const Expr entries = embedding("value_embed", tokens, config.vocab, v.cols(), from_stream());
+  const Expr gate = linear("value_gate", slice(n, 0, config.gate_channels), config.kv_heads, {});
+  return v + 2 * sigmoid(gate) * entries;
+}
+
+Expr Decoder::attend(Expr /*n*/, Expr q, Expr k, Expr v) {
+  return ir::attention(q, k, v, config.head_size, config.window_of(layer()), first_keys_);
+}
+
+Expr Decoder::mlp(Expr n) {
+  Expr h;
+  if (config.mlp == ActivationKind::swiglu) {
+    const auto parts = linears("up", n, {{"gate", config.hidden}, {"up", config.hidden}},
+                               from_stream(), config.bias);
+    const Label label(graph, "swiglu");
+    h = silu(parts[0]) * parts[1];
+  } else {
+    h = activation(linear("up", n, config.hidden, from_stream(), config.bias));
+  }
+  return linear("down", h, config.width, into_stream(), config.bias);
+}
+
+Expr Decoder::activation(Expr h) {
+  const bool is_gelu = config.mlp == ActivationKind::gelu;
+  const Label label(graph, is_gelu ? "gelu" : "relu2");
+  return is_gelu ? gelu(h) : square(relu(h));
+}
+
+Expr Decoder::norm(const std::string& name, Expr x) {
+  if (config.norm == NormKind::rms_gainless) return rms(x);
+  const Label label(graph, "norm");
+  const Expr gain = vector(name + ".gain", config.width, constant_init(1));
+  if (config.norm == NormKind::rms) return rms(x) * gain;
+  return layer_norm(x, epsilon_) * gain + vector(name + ".bias", config.width, {});
+}
+
+Init Decoder::from_stream() const {
+  if (config.init == InitKind::normal) return normal_init(config.init_std);
+  return uniform_init(std::sqrt(3.0 / static_cast<double>(config.width)));
+}
+
+Init Decoder::into_stream() const {
+  if (config.init == InitKind::uniform) return constant_init(0);
+  return normal_init(config.init_std / std::sqrt(2.0 * static_cast<double>(config.layers)));
 }
 
 }  // namespace stoker

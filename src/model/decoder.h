@@ -1,21 +1,42 @@
 #pragma once
 
-#include <vector>
-
-#include "model/weights.h"
+#include "model/builder.h"
+#include "model/layers.h"
 
 namespace stoker {
 
-// Appends the decoder, up to and including its final norm. `tokens` is i32 (sequences * length, 1).
-Value decoder(Graph& graph, const ModelConfig& config, const Weights& weights, Value tokens,
-              int64_t length);
+// The model of every preset. To try an idea, derive from it, override a piece, and set
+// ModelConfig::definition to define<YourDecoder>.
+class Decoder : public ModelBuilder {
+ public:
+  explicit Decoder(const ModelConfig& model);
 
-// QK-norm is part of the rotary op, so with learned positions it gets a table of zero angles.
-inline bool uses_rotary_table(const ModelConfig& config) {
-  return config.positions != Positions::learned || config.qk_norm;
-}
+  Expr loss() override;
 
-// What the decoder expects in Region::constants: the rotary table for `length` positions.
-std::vector<float> decoder_constants(const ModelConfig& config, int64_t length);
+  virtual Expr embed();
+  virtual Expr trunk(Expr x0);
+  // One layer. It calls enter_layer.
+  virtual Expr block(int64_t index, Expr x, Expr x0);
+  // These two take the normalised stream, and give what is added to the stream.
+  virtual Expr attention(Expr n);
+  virtual Expr mlp(Expr n);
+  // The parts of attention: what happens to q and k, what happens to v, and their meeting.
+  virtual Expr positioned(Expr x);
+  virtual Expr values(Expr n, Expr v);
+  virtual Expr attend(Expr n, Expr q, Expr k, Expr v);
+  // The MLP's, unless that is gated.
+  virtual Expr activation(Expr h);
+  virtual Expr norm(const std::string& name, Expr x);
+
+  // With no gain, over each `group` columns or the whole row.
+  Expr rms(Expr x, int64_t group = 0) { return rms_norm(x, epsilon_, group); }
+
+  // How projections out of the residual stream start, and those into it.
+  Init from_stream() const;
+  Init into_stream() const;
+
+ private:
+  Expr epsilon_, angles_, first_keys_;
+};
 
 }  // namespace stoker

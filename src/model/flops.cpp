@@ -3,29 +3,31 @@
 #include <algorithm>
 #include <cmath>
 
-#include "graph/cost.h"
-#include "model/weights.h"
-
 namespace stoker {
 
-FlopCounts count_flops(const ModelConfig& config, int64_t length) {
-  int64_t matmul_weights = config.vocab * config.width;
-  const Weights weights = declare_weights(config, DType::f32);
-  for (const Parameter& parameter : weights.parameters.list()) {
-    if (parameter.role == Role::matrix) matmul_weights += parameter.size();
-  }
-  double seen_keys = 0;
-  int64_t dense_keys = 0;
-  for (int64_t layer = 0; layer < config.layers; ++layer) {
-    seen_keys += mean_keys_seen(length, config.window_of(layer));
-    dense_keys += std::min(config.window_of(layer), length);
+double mean_keys_seen(int64_t length, int64_t window) {
+  const int64_t most = std::min(window, length - 1) + 1;
+  const int64_t pairs = most * (most + 1) / 2 + (length - most) * most;
+  return static_cast<double>(pairs) / static_cast<double>(length);
+}
+
+FlopCounts count_flops(const ir::Graph& forward, int64_t length) {
+  const std::vector<bool> live = forward.live();
+  int64_t weights = 0, dense_product = 0;
+  double product = 0;
+  for (ir::Id id = 0; id < forward.size(); ++id) {
+    const ir::Node& node = forward[id];
+    if (!live[id]) continue;
+    if (node.op == ir::Op::matmul) weights += node.shape.cols * forward[node.in[0]].shape.cols;
+    if (node.op == ir::Op::head_loss) weights += node.a * forward[node.in[0]].shape.cols;
+    if (node.op != ir::Op::attention) continue;
+    product += 2 * static_cast<double>(node.shape.cols) * mean_keys_seen(length, node.b);
+    dense_product += 2 * node.shape.cols * std::min(node.b, length);
   }
   // Attention has two products forward and four backward, and one more to recompute the scores.
-  const int64_t channels = config.heads * config.head_size;
-  const double product = 2 * static_cast<double>(channels) * seen_keys;
-  return {.model = 6 * matmul_weights + std::llround(6 * product),
-          .dense = 6 * matmul_weights + 12 * channels * dense_keys,
-          .hardware = 6 * matmul_weights + std::llround(7 * product)};
+  return {.model = 6 * weights + std::llround(6 * product),
+          .dense = 6 * weights + 6 * dense_product,
+          .hardware = 6 * weights + std::llround(7 * product)};
 }
 
 }  // namespace stoker

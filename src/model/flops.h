@@ -1,6 +1,6 @@
 #pragma once
 
-#include "model/model_config.h"
+#include "ir/graph.h"
 
 namespace stoker {
 
@@ -14,7 +14,10 @@ struct FlopCounts {
   int64_t hardware_fp8 = 0;
 };
 
-// For a run with no recomputed layers and no FP8.
-FlopCounts count_flops(const ModelConfig& config, int64_t length);
+// How many keys a query sees, on average over a sequence.
+double mean_keys_seen(int64_t length, int64_t window);
+
+// Of a forward graph, for a run with no recomputed layers and no FP8.
+FlopCounts count_flops(const ir::Graph& forward, int64_t length);
 
 }  // namespace stoker

@@ -12,6 +12,13 @@ enum class NormKind : uint8_t {
   rms_gainless,  // RMSNorm alone
 };
 
+enum class ActivationKind : uint8_t {
+  none,
+  relu_squared,
+  gelu,    // the tanh approximation
+  swiglu,  // silu(gate) * up
+};
+
 enum class Positions : uint8_t {
   learned,
   rotary,           // Llama's direction
@@ -24,6 +31,12 @@ enum class InitKind : uint8_t {
   normal,   // N(0, init_std), less for the projections into the residual stream
   uniform,  // uniform by fan-in, with those projections zero
 };
+
+struct ModelConfig;
+struct TracedModel;
+
+// What builds a model from its config, such as define<MyDecoder>.
+using ModelDefinition = TracedModel (*)(const ModelConfig&);
 
 // Every option of the decoder, fully resolved. Each field is the config key model.<name>.
 struct ModelConfig {
@@ -67,6 +80,8 @@ struct ModelConfig {
   double head_std = 0.02;
   double residual_scale_init = 1;
   double embed_scale_init = 0.1;
+
+  ModelDefinition definition = nullptr;  // has no key. Null: the Decoder as it is
 
   bool operator==(const ModelConfig&) const = default;
 

@@ -1,29 +1,31 @@
 #include "model/model_hash.h"
 
+#include <bit>
+
 #include "core/checksum.h"
-#include "model/decoder.h"
+#include "model/builder.h"
 
 namespace stoker {
 
+// Each node's sum covers those of its operands, so the order of building does not count.
 std::string model_hash(const ModelConfig& config) {
-  const Weights weights = declare_weights(config, DType::f32);
-  Checksum sum;
-  for (const Parameter& parameter : weights.parameters.list()) {
-    sum.add(parameter.name);
-    for (const int64_t length : parameter.shape) sum.add_number(length);
-  }
-
-  Graph graph(DType::f32);
-  const Value tokens = in_region(Region::io, DType::i32, 0, config.context, 1);
-  decoder(graph, config, weights, tokens, config.context);
-  for (Node& node : graph.nodes) {
+  const ir::Graph graph = trace(config).graph;
+  std::vector<uint64_t> sums;
+  for (ir::Id id = 0; id < graph.size(); ++id) {
+    const ir::Node& node = graph[id];
+    Checksum sum;
     sum.add(name_of(node.op));
-    for (const Value* input : operands_of(node.op).reads) {
-      sum.add_number(input->buffer);
-      sum.add_number(input->offset);
-    }
+    for (const ir::Id operand : node.in) sum.add_number(sums[operand]);
+    for (const int64_t number : {node.shape.rows, node.shape.cols, node.a}) sum.add_number(number);
+    if (node.op != ir::Op::setting) sum.add_number(node.b);
+    sum.add_number(std::bit_cast<uint32_t>(static_cast<float>(node.number)));
+    if (node.op == ir::Op::parameter) sum.add(node.name);
+    sums.push_back(sum.value());
   }
-  return to_hex(sum.value());
+  Checksum whole;
+  whole.add_number(sums[graph.roots.front()]);
+  whole.add(graph.tables.data(), std::ssize(graph.tables) * size_of(DType::f32));
+  return to_hex(whole.value());
 }
 
 }  // namespace stoker

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "graph/value.h"
+#include "core/value.h"
 
 namespace stoker {
 

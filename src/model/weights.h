@@ -2,13 +2,19 @@
 
 #include <vector>
 
-#include "graph/graph.h"
-#include "model/model_config.h"
-#include "model/parameters.h"
+#include "model/builder.h"
 
 namespace stoker {
 
-// Whatever a config does not use is absent.
+struct NormWeights {
+  Value gain, bias;
+};
+
+struct LinearWeights {
+  Value matrix;  // (outputs, inputs)
+  Value bias;
+};
+
 struct LayerWeights {
   Value residual_scale, embed_scale;
   NormWeights attention_norm, mlp_norm;
@@ -16,6 +22,8 @@ struct LayerWeights {
   Value value_embed, value_gate;
 };
 
+// A model's parameters. The other fields say where those with the Decoder's names lie, for programs
+// that read them; whatever a model does not have is absent.
 struct Weights {
   Parameters parameters;
   Value embed, positions;
@@ -24,7 +32,11 @@ struct Weights {
   Value head;
 };
 
-// Names and lays out the decoder's parameters. Matrices and tables are in `compute_type`.
-Weights declare_weights(const ModelConfig& config, DType compute_type);
+// Matrices and tables are in `compute_type`.
+Weights weights_of(const TracedModel& model, const ModelConfig& config, DType compute_type);
+
+inline Weights declare_weights(const ModelConfig& config, DType compute_type) {
+  return weights_of(trace(config), config, compute_type);
+}
 
 }  // namespace stoker

@@ -1,1 +1,1 @@
-stoker_library(optim FOLDERS . USES stoker_model)
+stoker_library(optim FOLDERS . USES stoker_compile)

@@ -17,6 +17,14 @@ enum class ScheduleKind : uint8_t {
   trapezoid,  // holds, then falls linearly over the last `warmdown` of the budget
 };
 
+struct ModelConfig;
+struct OptimConfig;
+struct Parameter;
+struct ParameterGroup;
+
+// What decides how each parameter is trained; see optim/rules.h.
+using Grouping = ParameterGroup (*)(const Parameter&, const OptimConfig&, const ModelConfig&);
+
 // Each field is the config key optim.<name>.
 struct OptimConfig {
   OptimizerKind kind = OptimizerKind::adamw;
@@ -45,6 +53,8 @@ struct OptimConfig {
   int64_t muon_momentum_steps = 300;
   double muon_beta2 = 0.95;
   int64_t muon_iterations = 5;
+
+  Grouping grouping = nullptr;  // has no key. Null: preset_group
 
   bool operator==(const OptimConfig&) const = default;
 };

@@ -3,69 +3,98 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <numeric>
 #include <optional>
 #include <span>
 
+#include "compile/compiler.h"
 #include "core/arithmetic.h"
+#include "core/error.h"
+#include "optim/rules.h"
 
 namespace stoker {
 namespace {
 
-// None for the parameters that Muon takes.
-std::optional<AdamWRule> adamw_rule(Role role, const OptimConfig& config, int64_t width) {
-  const auto rule = [&](double rate, double beta1, double decay) {
-    return AdamWRule{static_cast<float>(rate), static_cast<float>(beta1),
-                     static_cast<float>(config.beta2), static_cast<float>(config.epsilon),
-                     static_cast<float>(decay)};
-  };
-  if (config.kind == OptimizerKind::adamw) {
-    const bool decays = role == Role::matrix || role == Role::embedding || role == Role::head;
-    return rule(config.lr, config.beta1, decays ? config.weight_decay : 0);
+ParameterGroup group_of(const Parameter& parameter, const OptimConfig& config,
+                        const ModelConfig& model) {
+  ParameterGroup group =
+      (config.grouping != nullptr ? config.grouping : preset_group)(parameter, config, model);
+  if (group.muon ? parameter.shape.size() != 2 : !group.rule) {
+    fail_input("the group '{}' cannot update {}; give it a rule, or for a matrix Muon", group.name,
+               parameter.name);
   }
-  const double by_width = std::sqrt(config.reference_width / static_cast<double>(width));
-  switch (role) {
-    case Role::embedding:
-      return rule(config.embed_lr * by_width, config.beta1, 0);
-    case Role::head:
-      return rule(config.head_lr * by_width, config.beta1, 0);
-    case Role::vector:
-      return rule(config.vector_lr * by_width, config.beta1, 0);
-    case Role::residual_scale:
-      return rule(config.residual_scale_lr, config.beta1, 0);
-    case Role::embed_scale:
-      return rule(config.embed_scale_lr, config.embed_scale_beta1, 0);
-    case Role::matrix:
-      break;
+  return group;
+}
+
+// A rule's rows are an arbitrary cut of the flat weights.
+bool treats_each_alone(const ir::Graph& rule) {
+  for (ir::Id id = 0; id < rule.size(); ++id) {
+    const ir::Op op = rule[id].op;
+    const bool is_number = rule[id].shape == ir::Shape{};
+    if (!is_scalar(op) && !is_number && op != ir::Op::input && op != ir::Op::output) return false;
   }
-  return {};
+  return true;
+}
+
+// Gives the new weights.
+Expr trace_rule(const ParameterGroup& group, Update& update) {
+  if (group.schedule) update.schedule = group.schedule(update.progress);
+  const Expr result = broadcast(group.rule(update), update.weights.shape());
+  if (!treats_each_alone(update.graph)) {
+    fail_input("the rule of the group '{}' must treat each weight alone; use only scalar ops",
+               group.name);
+  }
+  return result;
 }
 
 class UpdateBuilder {
  public:
-  UpdateBuilder(Graph& graph, Value settings, std::optional<OwnedRange> owned)
+  UpdateBuilder(Graph& graph, const Target& target, Value settings, std::optional<OwnedRange> owned)
       : graph_(graph),
+        target_(target),
         settings_(settings),
         sharded_(owned.has_value()),
         owned_(owned.value_or(OwnedRange{0, INT64_MAX})) {}
 
-  // Neighbours with one rule share a launch. The padding between them is zero and stays so.
-  void adamw(std::span<const Parameter> run, int64_t padded_end, const AdamWRule& rule) {
+  // Neighbours in one group share a launch. The padding between them is zero and stays so.
+  void by_rule(std::span<const Parameter> run, int64_t padded_end, const ParameterGroup& group) {
     const int64_t start = std::max(run.front().offset, owned_.first);
     const int64_t end = std::min(padded_end, owned_.end);
     const int64_t size = std::max<int64_t>(end - start, 0);
-    const Value first_moment = allocate(1, size);
-    const Value second_moment = allocate(1, size);
+    // Runs of any size then have the same kernel.
+    const int64_t cols = std::gcd(size, Parameters::kAlignment), rows = size / cols;
+
+    Update update(cols);
+    const Expr result = update.set(update.weights, trace_rule(group, update));
+    const op::ParameterSlice own = slice(start, rows, cols);
+    Frame frame{.tokens = rows,
+                .bound = {own.master, own.gradient, settings_.view(0, 1, settings_.size())}};
+    for (size_t count = 0; count < update.states.size(); ++count) {
+      frame.bound.push_back(allocate(rows, cols));
+    }
     for (const Parameter& parameter : run) {
       const int64_t from = std::max(parameter.offset, start);
       const int64_t held = std::min(parameter.offset + parameter.size(), end) - from;
-      for (const auto& [name, moment] :
-           {std::pair{"adam_m.", first_moment}, {"adam_v.", second_moment}}) {
-        list(name, parameter, parameter.shape,
-             held > 0 ? moment.view(from - start, 1, held) : Value{}, from - parameter.offset);
+      for (size_t index = 0; index < update.states.size(); ++index) {
+        const Value all = frame.bound[Update::kFirstState + index];
+        list(update.states[index] + ".", parameter, parameter.shape,
+             held > 0 ? all.view(from - start, 1, held) : Value{}, from - parameter.offset);
       }
     }
+    if (own.weights) {
+      update.graph.roots.push_back(
+          update.graph.add({ir::Op::output, {result.id}, result.shape(), std::ssize(frame.bound)}));
+      frame.bound.push_back(own.weights);
+    }
     if (size == 0) return;
-    graph_.append(op::AdamW{slice(start, 1, size), first_moment, second_moment, settings_, rule});
+
+    // A second kernel would read what the first had already overwritten.
+    const size_t before = graph_.nodes.size();
+    compile_into(graph_, update.graph, frame, target_);
+    if (graph_.nodes.size() != before + 1) {
+      fail_input("the rule of the group '{}' does not fit one kernel; give it fewer states",
+                 group.name);
+    }
   }
 
   // Matrices of one shape share their launches.
@@ -83,14 +112,14 @@ class UpdateBuilder {
       list("muon_momentum.", parameter, parameter.shape, matrix.momentum);
       list("muon_variance.", parameter, {std::max(rows, cols)}, matrix.variance);
     }
-    if (!op.matrices.empty()) graph_.append(op);
+    if (!op.matrices.empty()) graph_.append(op, {Phase::update});
   }
 
   OptimizerState state;
 
  private:
-  void list(const char* prefix, const Parameter& parameter, const std::vector<int64_t>& shape,
-            Value held, int64_t held_from = 0) {
+  void list(const std::string& prefix, const Parameter& parameter,
+            const std::vector<int64_t>& shape, Value held, int64_t held_from = 0) {
     const Value whole = sharded_ ? parameter.in(Region::gradients) : held;
     state.tensors.push_back({prefix + parameter.name, shape,
                              whole.view(0, shape.front(), shape.size() > 1 ? shape.back() : 1),
@@ -113,6 +142,7 @@ class UpdateBuilder {
   }
 
   Graph& graph_;
+  const Target& target_;
   Value settings_;
   bool sharded_;
   OwnedRange owned_;
@@ -120,48 +150,47 @@ class UpdateBuilder {
 
 }  // namespace
 
-OptimizerState append_update(Graph& graph, const Parameters& parameters, const OptimConfig& config,
-                             const ModelConfig& model, Value settings,
+OptimizerState append_update(Graph& graph, const Target& target, const Parameters& parameters,
+                             const OptimConfig& config, const ModelConfig& model, Value settings,
                              std::optional<OwnedRange> owned) {
-  graph.enter(Phase::update, -1);
-  UpdateBuilder builder(graph, settings, owned);
-  const auto rule_of = [&](const Parameter& parameter) {
-    // A table that is also the head cannot bear the embedding's far higher rate.
-    const bool is_head = model.tied_head && parameter.name == "embed";
-    return adamw_rule(is_head ? Role::head : parameter.role, config, model.width);
-  };
-
-  std::map<std::vector<int64_t>, std::vector<Parameter>> by_shape;
+  UpdateBuilder builder(graph, target, settings, owned);
+  std::map<std::pair<std::vector<int64_t>, std::string>, std::vector<Parameter>> by_shape;
   const std::vector<Parameter>& list = parameters.list();
   for (auto first = list.begin(); first != list.end();) {
-    const std::optional<AdamWRule> rule = rule_of(*first);
-    const auto last = std::find_if(first, list.end(),
-                                   [&](const Parameter& next) { return rule_of(next) != rule; });
-    if (rule) {
-      builder.adamw({first, last}, parameters.padded_end(*(last - 1)), *rule);
+    const ParameterGroup group = group_of(*first, config, model);
+    const auto last = std::find_if(first, list.end(), [&](const Parameter& next) {
+      return group_of(next, config, model).name != group.name;
+    });
+    if (group.muon) {
+      for (auto one = first; one != last; ++one) by_shape[{one->shape, group.name}].push_back(*one);
     } else {
-      std::for_each(first, last, [&](const Parameter& one) { by_shape[one.shape].push_back(one); });
+      builder.by_rule({first, last}, parameters.padded_end(*(last - 1)), group);
     }
     first = last;
   }
 
-  const MuonRule rule{static_cast<float>(config.lr), static_cast<float>(config.muon_beta2),
-                      static_cast<int32_t>(config.muon_iterations)};
-  for (const auto& [shape, group] : by_shape) {
-    for (size_t first = 0; first < group.size(); first += op::Muon::kMostMatrices) {
+  for (const auto& [kind, alike] : by_shape) {
+    for (size_t first = 0; first < alike.size(); first += op::Muon::kMostMatrices) {
       builder.muon(
-          std::span(group).subspan(first, std::min(op::Muon::kMostMatrices, group.size() - first)),
-          rule);
+          std::span(alike).subspan(first, std::min(op::Muon::kMostMatrices, alike.size() - first)),
+          group_of(alike.front(), config, model).muon.value());
     }
   }
   return std::move(builder.state);
 }
 
 std::vector<int64_t> zero_cuts(const Parameters& parameters, const OptimConfig& config,
-                               int32_t ranks) {
-  const auto is_muon = [&](const Parameter& one) { return !adamw_rule(one.role, config, 1); };
+                               const ModelConfig& model, int32_t ranks) {
+  const auto is_muon = [&](const Parameter& one) {
+    return group_of(one, config, model).muon.has_value();
+  };
+  const auto states_of = [&](const Parameter& one) {
+    Update update(1);
+    trace_rule(group_of(one, config, model), update);
+    return std::max<int64_t>(std::ssize(update.states), 1);
+  };
   const auto state_size = [&](const Parameter& one) {
-    return is_muon(one) ? one.size() : 2 * (parameters.padded_end(one) - one.offset);
+    return is_muon(one) ? one.size() : states_of(one) * (parameters.padded_end(one) - one.offset);
   };
   const std::vector<Parameter>& list = parameters.list();
   int64_t total = 0;
@@ -175,7 +204,7 @@ std::vector<int64_t> zero_cuts(const Parameters& parameters, const OptimConfig& 
     while (before + state_size(*at) <= wanted) before += state_size(*at++);
     int64_t cut = at->offset;
     if (!is_muon(*at)) {
-      cut = round_up(cut + (wanted - before) / 2, Parameters::kAlignment);
+      cut = round_up(cut + (wanted - before) / states_of(*at), Parameters::kAlignment);
     } else if (2 * (wanted - before) > at->size()) {
       cut = parameters.padded_end(*at);
     }

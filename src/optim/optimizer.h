@@ -4,7 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "graph/graph.h"
+#include "compile/graph.h"
+#include "compile/target.h"
 #include "model/model_config.h"
 #include "model/parameters.h"
 #include "optim/optim_config.h"
@@ -38,13 +39,13 @@ struct OptimizerState {
 
 // Appends one update of every parameter, or of the owned elements. `settings` holds an
 // UpdateSettings.
-OptimizerState append_update(Graph& graph, const Parameters& parameters, const OptimConfig& config,
-                             const ModelConfig& model, Value settings,
+OptimizerState append_update(Graph& graph, const Target& target, const Parameters& parameters,
+                             const OptimConfig& config, const ModelConfig& model, Value settings,
                              std::optional<OwnedRange> owned = {});
 
-// ranks + 1 offsets that cut the flat parameters into ranges with about equal state. AdamW's
+// ranks + 1 offsets that cut the flat parameters into ranges with about equal state. A rule's
 // parameters are cut anywhere, and Muon's matrices stay whole.
 std::vector<int64_t> zero_cuts(const Parameters& parameters, const OptimConfig& config,
-                               int32_t ranks);
+                               const ModelConfig& model, int32_t ranks);
 
 }  // namespace stoker

@@ -68,6 +68,7 @@ UpdateSettings update_settings(const OptimConfig& config, double warmup, const S
       .muon_momentum =
           static_cast<float>(std::lerp(config.muon_momentum_start, config.muon_momentum, ramp)),
       .muon_decay = static_cast<float>(config.weight_decay * (1 - point.progress)),
+      .progress = static_cast<float>(point.progress),
   };
 }
 

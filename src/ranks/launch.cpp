@@ -22,7 +22,7 @@
 namespace stoker {
 namespace {
 
-using Body = std::function<int(Ranks&)>;
+using RankMain = std::function<int(Ranks&)>;
 
 // The ranks that this process has started. They have nothing to save, and never outlive it.
 class Children {
@@ -73,7 +73,7 @@ Placement place_of_copy(Placement place, int64_t copy, int64_t copies) {
   return place;
 }
 
-int run_rank(const Placement& place, Socket listener, const Body& body) {
+int run_rank(const Placement& place, Socket listener, const RankMain& body) {
   const double seconds = rank_timeout_seconds();
   const bool by_mpi = place.meeting == Placement::Meeting::mpi;
   Ranks ranks(
@@ -98,8 +98,8 @@ int or_exit_with_error(int64_t rank, const std::function<int()>& work) {
 }
 
 // The inner handler speaks while the sockets are open: the parent would not wait once they close.
-int run_child(const Placement& place, const Body& body) {
-  const Body guarded = [&](Ranks& ranks) {
+int run_child(const Placement& place, const RankMain& body) {
+  const RankMain guarded = [&](Ranks& ranks) {
     return or_exit_with_error(place.rank, [&] { return body(ranks); });
   };
   return or_exit_with_error(place.rank, [&] { return run_rank(place, {}, guarded); });
@@ -107,7 +107,7 @@ int run_child(const Placement& place, const Body& body) {
 
 }  // namespace
 
-int run_as_ranks(Placement place, int64_t copies, const Body& body) {
+int run_as_ranks(Placement place, int64_t copies, const RankMain& body) {
   validate(place, checked_gpu_count(copies));
   if (place.count * copies == 1) return body(Ranks::alone());
   // NCCL's own rendezvous would otherwise listen on the host's network.

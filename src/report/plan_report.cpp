@@ -5,7 +5,8 @@
 #include <algorithm>
 #include <set>
 
-#include "graph/cost.h"
+#include "compile/cost.h"
+#include "core/arithmetic.h"
 #include "report/records.h"
 
 namespace stoker {
@@ -19,6 +20,7 @@ constexpr std::array<const char*, kRegionCount> kRegionNames = {
 struct ScheduleLine {
   std::string phase, op, kernel, remark;
   int64_t launches = 0;  // in one step
+  double bytes = 0;      // that those read and write
 };
 
 const char* phase_name(Phase phase) {
@@ -36,7 +38,9 @@ std::vector<ScheduleLine> schedule_lines(const RunPlan& plan, const Target& targ
                other.remark == line.remark;
       });
       if (found == lines.end()) found = lines.insert(found, line);
-      found->launches += schedule == &plan.pass ? plan.passes_per_step() : 1;
+      const int64_t launches = schedule == &plan.pass ? plan.passes_per_step() : 1;
+      found->launches += launches;
+      found->bytes += static_cast<double>(launches) * cost_of(node.op).bytes;
     }
   }
   return lines;
@@ -107,11 +111,24 @@ std::string plan_schedule(const RunPlan& plan, const Target& target) {
   const std::vector<ScheduleLine> lines = schedule_lines(plan, target);
   size_t width = 0;
   for (const ScheduleLine& line : lines) width = std::max(width, line.op.size());
-  std::string text =
-      fmt::format("{:<9}  {:<{}}  {:>8}  {}\n", "phase", "op", width, "launches", "kernel");
+  std::string text = fmt::format("{:<9}  {:<{}}  {:>8}  {:>9}  {}\n", "phase", "op", width,
+                                 "launches", "MiB moved", "kernel");
   for (const ScheduleLine& line : lines) {
-    text += fmt::format("{:<9}  {:<{}}  {:>8}  {}{}\n", line.phase, line.op, width, line.launches,
-                        line.kernel, line.remark.empty() ? "" : "  (" + line.remark + ")");
+    text += fmt::format("{:<9}  {:<{}}  {:>8}  {:>9.0f}  {}{}\n", line.phase, line.op, width,
+                        line.launches, line.bytes / kMiB, line.kernel,
+                        line.remark.empty() ? "" : "  (" + line.remark + ")");
+  }
+  return text;
+}
+
+std::string plan_sources(const RunPlan& plan, const Target& target) {
+  std::set<std::string> seen{""};
+  std::string text;
+  for (const Schedule* schedule : {&plan.pass, &plan.update, &plan.evaluate, &plan.refresh}) {
+    for (const Node& node : schedule->graph.nodes) {
+      const auto [source, is_new] = seen.insert(target.source_of(node.op));
+      if (is_new) text += fmt::format("//// {}\n{}\n", describe(node), *source);
+    }
   }
   return text;
 }
@@ -153,7 +170,8 @@ std::vector<JsonObject> schedule_json(const RunPlan& plan, const Target& target)
                           .add("phase", line.phase)
                           .add("op", line.op)
                           .add("kernel", line.kernel)
-                          .add("launches", line.launches));
+                          .add("launches", line.launches)
+                          .add("bytes", static_cast<int64_t>(line.bytes)));
     if (!line.remark.empty()) objects.back().add("remark", line.remark);
   }
   return objects;

@@ -16,6 +16,9 @@ std::string plan_overview(const RunPlan& plan, const Target& target, const std::
 // A table of the kernels of one step, with what is fused into each and what could not be.
 std::string plan_schedule(const RunPlan& plan, const Target& target);
 
+// The source of each distinct generated kernel, under a line that starts with four slashes.
+std::string plan_sources(const RunPlan& plan, const Target& target);
+
 // Adds the overview's facts.
 void add_plan_facts(const RunPlan& plan, const Target& target, JsonObject& object);
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "compile/cost.h"
 #include "core/error.h"
 #include "core/files.h"
-#include "graph/cost.h"
 
 namespace stoker {
 namespace {

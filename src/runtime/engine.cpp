@@ -5,10 +5,10 @@
 #include <utility>
 
 #include "core/arithmetic.h"
+#include "core/checksum.h"
 #include "core/error.h"
 #include "core/log.h"
 #include "core/random.h"
-#include "model/decoder.h"
 #include "runtime/fp8_scaling.h"
 
 namespace stoker {
@@ -39,7 +39,7 @@ Engine::Engine(Device& device, RunPlan plan, Ranks& ranks)
   bindings_.arena = next;
   device.fill(memory_.get(), 0, next - memory_.get());
 
-  const std::vector<float> constants = decoder_constants(plan_.request.model, plan_.request.length);
+  const std::vector<float>& constants = plan_.ir.tables;
   write(in_region(Region::constants, DType::f32, 0, 1, std::ssize(constants)), constants);
 
   std::vector<float> scales;
@@ -50,6 +50,8 @@ Engine::Engine(Device& device, RunPlan plan, Ranks& ranks)
     scales.resize(round_up(std::ssize(scales), kFp8ScaleStride));
   }
   write(fp8_scales(), scales);
+  device.prepare(
+      {&plan_.pass.graph, &plan_.update.graph, &plan_.evaluate.graph, &plan_.refresh.graph});
 
   if (ranks.count() == 1) {
     pass_parts_.push_back({&plan_.pass});
@@ -172,6 +174,7 @@ std::vector<float> Engine::row_losses(std::span<const int32_t> tokens,
   refresh_weights();
   const IoValues& io = plan_.io;
   std::vector<float> losses(tokens.size());
+  if (io.seeds) device_->fill(address(io.seeds), 0, io.seeds.bytes());
   for (int64_t first = 0; first < std::ssize(tokens); first += io.tokens.rows) {
     const int64_t count = std::min(io.tokens.rows, std::ssize(tokens) - first);
     if (count < io.tokens.rows) {
@@ -215,10 +218,24 @@ void Engine::run_pass(const int32_t* rows, bool is_last) {
     device_->copy_rows(address(to), from, plan_.request.micro_batch, length * kTokenBytes,
                        (length + 1) * kTokenBytes);
   }
+  if (plan_.io.seeds) write_seeds(rows);
   for (size_t part = 0; part < pass_parts_.size(); ++part) {
     run(pass_parts_[part]);
     if (is_last && exchange_) exchange_->sum_gradients(part);
   }
+}
+
+// A sequence's seed follows from its tokens alone, so neither a resume nor the ranks change it.
+void Engine::write_seeds(const int32_t* rows) {
+  const int64_t length = plan_.request.length;
+  std::vector<int32_t> seeds;
+  for (int64_t row = 0; row < plan_.request.micro_batch; ++row) {
+    const std::string_view bytes(reinterpret_cast<const char*>(rows + row * (length + 1)),
+                                 length * kTokenBytes);
+    seeds.insert(seeds.end(), length, static_cast<int32_t>(checksum(bytes) >> 33 | 1));
+  }
+  device_->copy(address(plan_.io.seeds), seeds.data(), plan_.io.seeds.bytes());
+  device_->synchronize();
 }
 
 void Engine::run_passes(std::span<const int32_t> rows) {

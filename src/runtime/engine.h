@@ -60,6 +60,7 @@ class Engine {
   void write(Value value, std::span<const float> values);
   // The value's device address, for copies that should not wait.
   void* address(Value value) const;
+  const Bindings& bindings() const { return bindings_; }
 
   // Runs all the passes of one step and waits. `rows` holds step_sequences rows of length + 1
   // tokens, best in memory from Device::allocate_host. `while_running` is called once the work is
@@ -89,6 +90,7 @@ class Engine {
   void run(Compiled& compiled);
   void refresh_weights();
   void run_pass(const int32_t* rows, bool is_last = false);
+  void write_seeds(const int32_t* rows);
   void run_passes(std::span<const int32_t> rows);
   bool adapt_fp8_scales();
   Value fp8_scales() const;

@@ -14,7 +14,7 @@ constexpr int64_t kBucketsOfSmallModel = 8;
 std::vector<size_t> end_nodes(const Graph& pass, const std::vector<Parameter>& list) {
   std::vector<size_t> ends(list.size(), 1);
   for (size_t node = 0; node < pass.nodes.size(); ++node) {
-    Op op = pass.nodes[node].op;
+    KernelOp op = pass.nodes[node].op;
     Operands operands = operands_of(op);
     operands.updates.insert(operands.updates.end(), operands.writes.begin(), operands.writes.end());
     for (const Value* value : operands.updates) {

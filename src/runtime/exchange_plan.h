@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "backend/collective.h"
-#include "graph/graph.h"
+#include "compile/graph.h"
 #include "model/parameters.h"
 
 // What ranks exchange in a step, and when. Every rank works out the same plan.

@@ -7,9 +7,8 @@ namespace stoker {
 namespace {
 
 // e5m2 holds gradients, which jump from step to step, and it has range to spare.
-float headroom(DType dtype) { return dtype == DType::e5m2 ? 16 : 2; }
+float headroom(DType dtype) { return dtype == DType::e5m2 ? 16 : 4; }
 float most_unused_range(DType dtype) { return dtype == DType::e5m2 ? 0x1p12F : 0x1p6F; }
-constexpr float kMostClipping = 2;
 
 // Keeps the product of two scales, and a scale's reciprocal, within f32.
 constexpr int kWidestExponent = 60;
@@ -31,7 +30,7 @@ AdaptedScale adapt_fp8_scale(Fp8Scale used, DType dtype) {
   // Zeros say nothing of the scale, and the loss reports what is not finite.
   if (used.amax == 0 || !std::isfinite(used.amax)) return {{used.scale, 0}, false};
   const float scale = power_of_two_above(used.amax / largest_fp8(dtype) * headroom(dtype));
-  const bool was_clipped = used.amax > kMostClipping * used.scale * largest_fp8(dtype);
+  const bool was_clipped = used.amax > used.scale * largest_fp8(dtype);
   return {{scale, 0}, was_clipped || used.scale > scale * most_unused_range(dtype)};
 }
 

@@ -3,10 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "compile/compiler.h"
 #include "core/arithmetic.h"
 #include "core/error.h"
-#include "graph/cost.h"
-#include "model/decoder.h"
 
 namespace stoker {
 namespace {
@@ -22,55 +21,71 @@ Schedule schedule(Graph graph, const Target& target) {
   return {std::move(graph), std::move(memory)};
 }
 
-IoValues lay_out_io(int64_t tokens, int64_t& bytes) {
+bool draws_random_numbers(const ir::Graph& model) {
+  for (ir::Id id = 0; id < model.size(); ++id) {
+    if (model[id].op == ir::Op::input && model[id].a == kSeedInput) return true;
+  }
+  return false;
+}
+
+IoValues lay_out_io(int64_t tokens, bool with_seeds, int64_t& bytes) {
   const auto next = [&](DType dtype, int64_t rows) {
     const Value value = in_region(Region::io, dtype, bytes / size_of(dtype), rows, 1);
     bytes += round_up(value.bytes(), 256);
     return value;
   };
-  return {next(DType::i32, tokens), next(DType::i32, tokens), next(DType::f32, tokens),
-          next(DType::f32, 2), next(DType::f32, sizeof(UpdateSettings) / sizeof(float))};
+  return {next(DType::i32, tokens),
+          next(DType::i32, tokens),
+          next(DType::f32, tokens),
+          next(DType::f32, 2),
+          next(DType::f32, sizeof(UpdateSettings) / sizeof(float)),
+          with_seeds ? next(DType::i32, tokens) : Value{}};
 }
 
-Graph forward_with_loss(const RunPlan& plan, const Target& target) {
-  const ModelConfig& model = plan.request.model;
-  Graph graph(target.compute_type());
-  const Value x = decoder(graph, model, plan.weights, plan.io.tokens, plan.request.length);
-  graph.head_loss(x, plan.weights.head, plan.io.targets, plan.io.row_loss, model.vocab,
-                  static_cast<float>(model.logit_cap));
-  return graph;
+Frame frame_of(const RunPlan& plan) {
+  const IoValues& io = plan.io;
+  return {.tokens = io.tokens.rows,
+          .length = plan.request.length,
+          .bound = {io.tokens, io.targets, io.seeds, io.row_loss},
+          .fuse = plan.request.fuse};
 }
 
-// Adds what only the finished graph shows: which work runs twice, and which in FP8.
-void count_graph_flops(const Graph& graph, const RunPlan& plan, FlopCounts& flops) {
-  const ModelConfig& model = plan.request.model;
+// Adds what only the compiled graph shows: which work runs twice, and which in FP8.
+void count_compiled_flops(const ir::Graph& graph, int64_t length, FlopCounts& flops) {
+  const std::vector<bool> live = graph.live();
+  std::map<std::string, int64_t> vocabs;  // by the name of a head's matmuls
+  for (ir::Id id = 0; id < graph.size(); ++id) {
+    if (graph[id].op == ir::Op::cross_entropy) vocabs[graph[graph[id].in[0]].name] = graph[id].a;
+  }
   double repeated = 0;
-  double fp8 = 0;
-  double repeated_fp8 = 0;
-  for (const Node& node : graph.nodes) {
-    const Cost cost = cost_of(node.op);
-    double per_token = cost.flops / static_cast<double>(plan.io.tokens.rows);
-    if (node.layer < 0) {
-      per_token *= static_cast<double>(model.vocab) / static_cast<double>(model.padded_vocab());
+  for (ir::Id id = 0; id < graph.size(); ++id) {
+    const ir::Node& node = graph[id];
+    const bool is_repeated = node.origin.phase == Phase::recompute;
+    if (live[id] && is_repeated && node.op == ir::Op::attention) {
+      repeated += 4 * static_cast<double>(node.shape.cols) * mean_keys_seen(length, node.b);
     }
-    if (node.phase == Phase::recompute) repeated += per_token;
-    if (cost.fp8) (node.phase == Phase::recompute ? repeated_fp8 : fp8) += per_token;
+    if (!live[id] || node.op != ir::Op::matmul) continue;
+    const bool is_weight = node.shape.rows != ir::kTokens;
+    const ir::Shape weight = is_weight ? node.shape : graph[node.in[1]].shape;
+    const int64_t work =
+        2 * weight.cols * (vocabs.contains(node.name) ? vocabs[node.name] : weight.rows);
+    if (is_repeated) flops.hardware += work;
+    if (node.in_fp8) flops.hardware_fp8 += work;
+    if (node.in_fp8 && !is_repeated) flops.model_fp8 += work;
   }
   flops.hardware += std::llround(repeated);
-  flops.model_fp8 = std::llround(fp8);
-  flops.hardware_fp8 = std::llround(fp8 + repeated_fp8);
 }
 
-void plan_training(RunPlan& plan, const Target& target) {
+void plan_training(RunPlan& plan, const ir::Graph& model, const Target& target) {
   const PlanRequest& request = plan.request;
-  Graph pass = forward_with_loss(plan, target);
-  differentiate(pass, 1 / static_cast<float>(request.step_sequences * request.length));
-  pass.append(op::Sum{plan.io.row_loss, plan.io.totals.row_range(0, 1)}, "loss");
-  chunk_loss(pass, target);
-  recompute(pass, *request.recompute);
-  if (request.fp8) plan.fp8_sites = convert_to_fp8(pass, target, request.fp8_head);
-  if (request.fuse) fuse(pass, target);
-  count_graph_flops(pass, plan, plan.flops);
+  Frame frame = frame_of(plan);
+  frame.loss_scale = 1 / static_cast<float>(request.step_sequences * request.length);
+  Graph pass = compile_training(model, frame, {*request.recompute, request.fp8, request.fp8_head},
+                                target, plan.ir);
+  pass.append(op::Sum{plan.io.row_loss, plan.io.totals.row_range(0, 1)},
+              {Phase::backward, -1, "loss"});
+  plan.fp8_sites = frame.fp8_sites;
+  count_compiled_flops(plan.ir, request.length, plan.flops);
   plan.pass = schedule(std::move(pass), target);
 
   std::optional<OwnedRange> owned;
@@ -78,7 +93,7 @@ void plan_training(RunPlan& plan, const Target& target) {
     const Parameters& parameters = plan.weights.parameters;
     std::vector<int64_t> cuts;
     if (request.zero) {
-      cuts = zero_cuts(parameters, *request.optim, request.ranks);
+      cuts = zero_cuts(parameters, *request.optim, request.model, request.ranks);
       owned = {cuts[request.rank], cuts[request.rank + 1]};
     }
     plan.exchange = plan_exchange(plan.pass.graph, parameters, cuts);
@@ -87,17 +102,17 @@ void plan_training(RunPlan& plan, const Target& target) {
   const Value gradients =
       in_region(Region::gradients, DType::f32, 0, 1, plan.weights.parameters.padded_size());
   Graph measure(target.compute_type());
-  measure.enter(Phase::update, -1);
   const Value summed =
       owned ? gradients.view(owned->first, 1, owned->end - owned->first) : gradients;
   if (summed.size() > 0) {
-    measure.append(op::Sum{summed, plan.io.totals.row_range(1, 1), true}, "grad_norm");
+    measure.append(op::Sum{summed, plan.io.totals.row_range(1, 1), true},
+                   {Phase::update, -1, "grad_norm"});
   }
   plan.measure = schedule(std::move(measure), target);
 
   Graph update(target.compute_type());
-  plan.optimizer = append_update(update, plan.weights.parameters, *request.optim, request.model,
-                                 plan.io.settings, owned);
+  plan.optimizer = append_update(update, target, plan.weights.parameters, *request.optim,
+                                 request.model, plan.io.settings, owned);
   plan.update = schedule(std::move(update), target);
 
   plan.bytes_of(Region::gradients) = gradients.bytes();
@@ -106,32 +121,40 @@ void plan_training(RunPlan& plan, const Target& target) {
       std::ssize(plan.fp8_sites) * kFp8ScaleStride * size_of(DType::f32);
 }
 
-// `request` has its micro-batch and recomputation decided.
-RunPlan plan_exactly(const PlanRequest& request, const Target& target) {
-  const DType compute_type = target.compute_type();
-  RunPlan plan{request, declare_weights(request.model, compute_type)};
-  plan.io = lay_out_io(request.micro_batch * request.length, plan.bytes_of(Region::io));
-  plan.flops = count_flops(request.model, request.length);
-  if (request.optim) plan_training(plan, target);
+// Region::weights from Region::master.
+Graph refresh_of(int64_t size, const Target& target) {
+  constexpr int64_t kCols = Parameters::kAlignment;
+  ir::Graph graph;
+  const ir::Id master = graph.add({.op = ir::Op::input, .shape = {ir::kTokens, kCols}});
+  graph.roots = {graph.add({ir::Op::output, {master}, {ir::kTokens, kCols}, 1})};
+  const Frame frame{
+      .tokens = size / kCols,
+      .bound = {in_region(Region::master, DType::f32, 0, size / kCols, kCols),
+                in_region(Region::weights, target.compute_type(), 0, size / kCols, kCols)}};
+  Graph refresh(target.compute_type());
+  compile_into(refresh, graph, frame, target);
+  return refresh;
+}
 
-  Graph evaluate = forward_with_loss(plan, target);
-  chunk_loss(evaluate, target);
-  if (request.fuse) fuse(evaluate, target);
-  plan.evaluate = schedule(std::move(evaluate), target);
+// `request` has its micro-batch and recomputation decided.
+RunPlan plan_exactly(const PlanRequest& request, const TracedModel& model, const Target& target) {
+  const DType compute_type = target.compute_type();
+  RunPlan plan{request, weights_of(model, request.model, compute_type)};
+  plan.io = lay_out_io(request.micro_batch * request.length, draws_random_numbers(model.graph),
+                       plan.bytes_of(Region::io));
+  plan.flops = count_flops(model.graph, request.length);
+  plan.ir = model.graph;
+  if (request.optim) plan_training(plan, model.graph, target);
+  plan.evaluate = schedule(compile_forward(model.graph, frame_of(plan), target), target);
 
   const int64_t size = plan.weights.parameters.padded_size();
   const Value master = in_region(Region::master, DType::f32, 0, 1, size);
   plan.bytes_of(Region::master) = master.bytes();
   if (compute_type != DType::f32) {
-    Graph refresh(compute_type);
-    refresh.append(op::Cast{master, in_region(Region::weights, compute_type, 0, 1, size)});
-    plan.refresh = schedule(std::move(refresh), target);
+    plan.refresh = schedule(refresh_of(size, target), target);
     plan.bytes_of(Region::weights) = size * size_of(compute_type);
   }
-  if (uses_rotary_table(request.model)) {
-    plan.bytes_of(Region::constants) =
-        request.length * request.model.head_size * size_of(DType::f32);
-  }
+  plan.bytes_of(Region::constants) = std::ssize(plan.ir.tables) * size_of(DType::f32);
 
   for (int64_t& bytes : plan.region_bytes) bytes = round_up(bytes, 256);
   for (const Schedule* one :
@@ -219,11 +242,12 @@ KernelRequest PlanRequest::kernels() const {
   for (int64_t layer = 0; layer < model.layers; ++layer) {
     window = std::min(window, model.window_of(layer));
   }
-  return {.attention = attention,
+  return {.attention = portable && attention == "auto" ? "portable" : attention,
           .heads = {model.heads, model.kv_heads, model.head_size, length},
           .window = window,
           .document_mask = model.document_separator >= 0,
-          .deterministic = deterministic};
+          .deterministic = deterministic,
+          .portable = portable};
 }
 
 int64_t RunPlan::first_pass_of(int32_t rank) const {
@@ -252,13 +276,14 @@ RunPlan plan_run(const PlanRequest& request, const Target& target) {
   const std::vector<int64_t> sizes = micro_batches_to_try(request, target);
 
   // A smaller micro-batch costs less time than recomputation does, so it is tried first.
+  const TracedModel model = trace(request.model);
   PlanRequest attempt = request;
   RunPlan plan;
   for (const Recompute level : levels) {
     attempt.recompute = level;
     for (const int64_t size : sizes) {
       attempt.micro_batch = size;
-      plan = plan_exactly(attempt, target);
+      plan = plan_exactly(attempt, model, target);
       if (request.memory_bytes == 0 || plan.peak_bytes() <= request.memory_bytes) return plan;
     }
   }

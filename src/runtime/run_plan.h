@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "backend/device.h"
-#include "graph/passes/passes.h"
+#include "compile/passes/passes.h"
 #include "model/flops.h"
 #include "model/weights.h"
 #include "optim/optimizer.h"
@@ -30,7 +30,8 @@ struct PlanRequest {
 
   int32_t rank = 0;  // the ranks share a step's passes
   int32_t ranks = 1;
-  bool zero = true;  // and, with this, the optimizer's state
+  bool zero = true;       // and, with this, the optimizer's state
+  bool portable = false;  // only the kernels that every card has
 
   KernelRequest kernels() const;
 };
@@ -46,6 +47,7 @@ struct IoValues {
   Value row_loss;
   Value totals;  // f32 (2, 1): the summed loss and the squared gradient norm
   Value settings;
+  Value seeds;  // i32, like the tokens; only for a model that draws random numbers
 };
 
 // Everything about a run that is known before any memory is allocated.
@@ -67,6 +69,7 @@ struct RunPlan {
   std::array<int64_t, kRegionCount> region_bytes{};
   int64_t arena_bytes = 0;  // shared by the schedules
   FlopCounts flops;
+  ir::Graph ir;  // the model's forward pass, and when training its backward pass
 
   // A step's passes are dealt out in order, and the first ranks take any that are left over.
   int64_t first_pass_of(int32_t rank) const;

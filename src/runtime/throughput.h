@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "backend/device.h"
-#include "graph/cost.h"
+#include "compile/cost.h"
 #include "model/flops.h"
 
 namespace stoker {

@@ -49,6 +49,7 @@ bool trains_in_fp8(const Config& config, const std::optional<GpuCard>& card) {
   constexpr int64_t kNarrowestWinner = 512;
   if (config.train.precision != Precision::fastest) return config.train.precision == Precision::fp8;
   return card && card->architecture == 90 && config.train.fuse &&
+         config.train.kernels == KernelChoice::automatic &&
          config.model.width >= kNarrowestWinner &&
          std::ranges::count(this_build().architectures, "90a") > 0;
 }
@@ -107,6 +108,7 @@ PlanRequest plan_request(const Config& config, Purpose purpose, const std::optio
       .deterministic = train.deterministic,
       .ranks = ranks,
       .zero = train.zero == 1,
+      .portable = train.kernels == KernelChoice::portable,
   };
 }
 

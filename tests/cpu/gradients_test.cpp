@@ -5,8 +5,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "compile/passes/passes.h"
 #include "cpu/truths.h"
-#include "graph/passes/passes.h"
 
 namespace stoker::testing {
 namespace {

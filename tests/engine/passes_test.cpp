@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include "backend/cpu/cpu_device.h"
+#include "compile/cost.h"
 #include "engine/runs.h"
-#include "graph/cost.h"
 
 namespace stoker::testing {
 namespace {

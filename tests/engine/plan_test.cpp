@@ -1,10 +1,10 @@
 #include <gmock/gmock.h>
 
 #include "backend/cpu/cpu_device.h"
+#include "compile/dataflow.h"
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "engine/runs.h"
-#include "graph/dataflow.h"
 #include "runtime/fp8_scaling.h"
 
 namespace stoker::testing {

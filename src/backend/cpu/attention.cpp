@@ -2,7 +2,8 @@
 #include <limits>
 
 #include "backend/cpu/blas.h"
-#include "backend/cpu/fp8.h"
+#include "backend/cpu/formats.h"
+#include "backend/cpu/interpreter.h"
 #include "backend/cpu/kernels.h"
 
 // Attention a tile of scores at a time, so that memory does not grow with the length squared. A
@@ -16,18 +17,21 @@ constexpr float kHidden = -std::numeric_limits<float>::infinity();
 
 using PerQuery = std::array<float, kQueries>;
 
+using Triple = std::array<Matrix, 3>;  // queries, keys and values
+
 // One head of one sequence. Keys and values come from `cache` when there is one.
 struct Head {
   Matrix q, k, v;
 
-  Head(Matrix packed, const HeadLayout& layout, int64_t sequence, int64_t head, Matrix cache = {}) {
-    const int64_t size = layout.head_size;
-    const int64_t kv_head = head / (layout.heads / layout.kv_heads);
-    const Matrix rows = packed.row_range(sequence * layout.length, layout.length);
-    const Matrix kv = cache ? cache : rows.col_range(layout.query_width(), 2 * layout.kv_width());
-    q = rows.col_range(head * size, size);
-    k = kv.col_range(kv_head * size, size);
-    v = kv.col_range(layout.kv_width() + kv_head * size, size);
+  Head(const Triple& all, const HeadLayout& layout, int64_t sequence, int64_t head,
+       Matrix cache = {}) {
+    const int64_t size = layout.head_size, first = sequence * layout.length;
+    const int64_t kv_column = head / (layout.heads / layout.kv_heads) * size;
+    q = all[0].block(first, layout.length, head * size, size);
+    k = cache ? cache.col_range(kv_column, size)
+              : all[1].block(first, layout.length, kv_column, size);
+    v = cache ? cache.col_range(layout.kv_width() + kv_column, size)
+              : all[2].block(first, layout.length, kv_column, size);
   }
 };
 
@@ -58,14 +62,14 @@ class Scores {
     int64_t end() const { return first + count; }
   };
 
-  Scores(Context& cpu, const op::Attention& op)
+  Scores(Context& cpu, const op::Attention& op, Matrix out)
       : layout_(op.heads),
         window_(op.window),
-        qkv_(cpu(op.qkv)),
+        qkv_{widen(cpu, op.q), widen(cpu, op.k), widen(cpu, op.v)},
         cache_(cpu(op.cache)),
-        out_(cpu(op.out)),
+        out_(out),
         log_sum_exp_(cpu(op.log_sum_exp)),
-        starts_(cpu.address<int32_t>(op.document_starts)),
+        starts_(cpu.address<int32_t>(op.first_keys)),
         queries_(cpu.thread_scratch(op.heads.head_size, kQueries)),
         tile_(cpu.thread_scratch(kKeys, kQueries)) {}
 
@@ -113,7 +117,8 @@ class Scores {
  private:
   HeadLayout layout_;
   int64_t window_;
-  Matrix qkv_, cache_, out_, log_sum_exp_;
+  Triple qkv_;
+  Matrix cache_, out_, log_sum_exp_;
   const int32_t* starts_;
   ThreadScratch queries_, tile_;
 };
@@ -190,53 +195,37 @@ void attend_backward(const Scores& scores, const Scores::Block& block, Matrix d_
 
 }  // namespace
 
-void run(Context& cpu, const op::DocumentStarts& op) {
-  const auto* tokens = cpu.address<int32_t>(op.tokens);
-  auto* starts = cpu.address<int32_t>(op.starts);
-  cpu.for_each_range(op.tokens.size(), op.length, [&](int64_t first, int64_t count) {
-    int32_t start = 0;
-    for (int32_t position = 0; position < count; ++position) {
-      if (tokens[first + position] == op.separator) start = position;
-      starts[first + position] = start;
-    }
-  });
-}
-
 void run(Context& cpu, const op::Attention& op) {
-  const Matrix qkv = cpu(op.qkv), cache = cpu(op.cache);
-  cpu.for_each_row(cache ? qkv.rows : 0, [&](int64_t r) {
-    std::copy_n(qkv[r] + op.heads.query_width(), cache.cols, cache[cache.rows - qkv.rows + r]);
+  const Matrix k = cpu(op.k), v = cpu(op.v), cache = cpu(op.cache), out = result_of(cpu, op.out);
+  cpu.for_each_row(cache ? k.rows : 0, [&](int64_t r) {
+    std::copy_n(v[r], v.cols, std::copy_n(k[r], k.cols, cache[cache.rows - k.rows + r]));
   });
-  const Scores scores(cpu, op);
+  const Scores scores(cpu, op, out);
   const int64_t blocks = ceil_div(op.heads.length, kQueries);
-  const int64_t sequences = op.qkv.rows / op.heads.length;
+  const int64_t sequences = op.q.rows / op.heads.length;
   cpu.for_each_task(sequences * op.heads.heads * blocks, [&](int64_t task) {
     const int64_t head = task / blocks;
     const int64_t first = (blocks - 1 - task % blocks) * kQueries;  // the longest first
     attend(scores, scores.begin_block(head / op.heads.heads, head % op.heads.heads, first));
   });
-}
-
-void take_head_dots(Context& cpu, const op::HeadDots& op, Matrix x) {
-  const Matrix with = cpu(op.with), dots = cpu(op.dots);
-  cpu.for_each_row(dots.cols, [&](int64_t r) {
-    const int64_t size = x.cols / dots.rows;
-    for (int64_t head = 0; head < dots.rows; ++head) {
-      dots[head][r] = dot(x[r] + head * size, with[r] + head * size, size);
-    }
-  });
+  put_in_place(cpu, out, op.out);
 }
 
 // A task is one KV head of one sequence, so that no two add to the same gradient.
 void run(Context& cpu, const op::AttentionBackward& op) {
-  const Scores scores(cpu, op.forward);
+  const Scores scores(cpu, op.forward, widen(cpu, op.forward.out));
   const HeadLayout& layout = op.forward.heads;
-  const Matrix qkv = cpu(op.forward.qkv), d_out = cpu(op.d_out), dots = cpu(op.out_dots);
-  const Matrix d_qkv = op.d_qkv ? cpu(op.d_qkv) : cpu.scratch(qkv.rows, qkv.cols);
+  const Matrix d_out = widen(cpu, op.d_out), dots = cpu(op.out_dots);
+  Triple d_qkv;
+  for (size_t part = 0; part < d_qkv.size(); ++part) {
+    const Body& ending = op.endings[part];
+    d_qkv[part] =
+        ending ? cpu.scratch(ending.rows, ending.cols) : result_of(cpu, op.gradients[part]);
+  }
   const ThreadScratch d_out_transposed = cpu.thread_scratch(layout.head_size, kQueries);
   const ThreadScratch d_tile = cpu.thread_scratch(kKeys, kQueries);
   const int64_t group = layout.heads / layout.kv_heads;
-  cpu.for_each_task(d_qkv.rows / layout.length * layout.kv_heads, [&](int64_t task) {
+  cpu.for_each_task(d_out.rows / layout.length * layout.kv_heads, [&](int64_t task) {
     const int64_t sequence = task / layout.kv_heads;
     const int64_t first_head = task % layout.kv_heads * group;
     for (int64_t head = first_head; head < first_head + group; ++head) {
@@ -256,8 +245,13 @@ void run(Context& cpu, const op::AttentionBackward& op) {
       }
     }
   });
-  if (op.rotation.table) rotate_back(cpu, op.rotation, qkv, d_qkv);
-  quantize(cpu, d_qkv, op.fp8);
+  for (size_t part = 0; part < d_qkv.size(); ++part) {
+    if (op.endings[part]) {
+      Interpreter(cpu, op.endings[part]).run_all(cpu, {&d_qkv[part], 1});
+    } else {
+      put_in_place(cpu, d_qkv[part], op.gradients[part]);
+    }
+  }
 }
 
 }  // namespace stoker::cpu

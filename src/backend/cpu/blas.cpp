@@ -2,8 +2,8 @@
 
 #include <cstdlib>
 
+#include "compile/ops.h"
 #include "core/shared_library.h"
-#include "graph/ops.h"
 
 namespace stoker::cpu {
 namespace {

@@ -5,8 +5,8 @@
 #include "backend/cpu/matrix.h"
 #include "backend/cpu/team.h"
 #include "backend/cpu/vector_math.h"
+#include "compile/memory_plan.h"
 #include "core/arithmetic.h"
-#include "graph/memory_plan.h"
 
 namespace stoker::cpu {
 
@@ -34,7 +34,11 @@ class Context {
       : threads_(threads), team_(&team), bindings_(&bindings), workspace_(workspace) {}
 
   Matrix operator()(Value value) const {
-    return {address<float>(value), value.rows, value.cols, value.cols};
+    return {address<float>(value), value.rows, value.cols, value.pitch()};
+  }
+  Tensor tensor(Value value) const { return bindings_ != nullptr ? (*bindings_)(value) : Tensor{}; }
+  Fp8Output tensors(const Fp8Values& values) const {
+    return bindings_ != nullptr ? (*bindings_)(values) : Fp8Output{};
   }
 
   template <typename T>
@@ -86,21 +90,6 @@ class Context {
   const Bindings* bindings_ = nullptr;
   std::byte* workspace_ = nullptr;
   int64_t scratch_bytes_ = 0;
-};
-
-// A sum over the rows of a for_each_row, in a fixed order: each task adds to a share of its own.
-class SumOverRows {
- public:
-  // `total` may be absent.
-  SumOverRows(Context& cpu, int64_t rows, Value total);
-
-  explicit operator bool() const { return static_cast<bool>(total_); }
-  float* share_of(int64_t row) const { return shares_[row / Context::kRowsPerTask]; }
-  void add_to_total(const Context& cpu) const;
-
- private:
-  Matrix total_;
-  Matrix shares_;
 };
 
 }  // namespace stoker::cpu

@@ -9,8 +9,8 @@
 #include "backend/cpu/blas.h"
 #include "backend/cpu/host.h"
 #include "backend/cpu/kernels.h"
+#include "compile/cost.h"
 #include "core/error.h"
-#include "graph/cost.h"
 
 namespace stoker {
 namespace cpu {
@@ -22,11 +22,7 @@ double milliseconds_since(Clock::time_point start) {
   return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
 }
 
-void run(Context& /*cpu*/, const op::HeadLoss& /*op*/) {
-  fail_run("head_loss has no kernel: chunk_loss must expand it first");
-}
-
-void run_op(Context& context, const Op& op) {
+void run_op(Context& context, const KernelOp& op) {
   std::visit([&](const auto& typed) { run(context, typed); }, op);
 }
 
@@ -36,20 +32,19 @@ class CpuTarget final : public Target {
 
   DType compute_type() const override { return DType::f32; }
 
-  // All but the softmax odds, which spare nothing here: a chunk's logits stay in the cache anyway.
-  bool can_fuse(const Op& op) const override {
-    const op::Matmul* matmul = matmul_in(op);
-    return matmul == nullptr || !matmul->odds.sums;
-  }
+  bool can_fuse(const KernelOp& /*op*/) const override { return true; }
 
-  int64_t workspace_bytes(const Op& op) const override {
+  // A chunk's logits stay in the cache, so a softmax in the matmul would spare nothing.
+  Abilities abilities() const override { return {.transposes_fp8_operand = true}; }
+
+  int64_t workspace_bytes(const KernelOp& op) const override {
     Context rehearsal(threads_);
     run_op(rehearsal, op);
     return rehearsal.scratch_bytes();
   }
 
-  std::string kernel_name(const Op& op) const override {
-    return matmul_in(op) != nullptr ? "openblas" : "cpu";
+  std::string kernel_name(const KernelOp& op) const override {
+    return std::holds_alternative<op::Matmul>(op) ? "openblas" : "cpu";
   }
 
   // Enough rows for efficient products, and few enough to stay in the last cache.
@@ -121,7 +116,7 @@ class CpuDevice final : public Device {
   int64_t free_bytes() const override { return available_memory(); }
 
   const Target& select_kernels(const KernelRequest& request) override {
-    if (request.attention != "auto" && request.attention != "cpu") {
+    if (request.attention != "auto" && request.attention != "cpu" && !request.portable) {
       fail_input("train.attention: '{}' needs a GPU, and this run is on the CPU. Set it to auto",
                  request.attention);
     }

@@ -1,4 +1,4 @@
-#include "backend/cpu/fp8.h"
+#include "backend/cpu/formats.h"
 #include "backend/cpu/kernels.h"
 
 namespace stoker::cpu {
@@ -36,7 +36,6 @@ float cross_entropy(const op::CrossEntropy& op, const float* logits, int64_t tar
   return loss;
 }
 
-double capped(double logit, double cap) { return cap != 0 ? cap * std::tanh(logit / cap) : logit; }
 double slope_of_cap(double score, double cap) {
   return cap != 0 ? 1 - score * score / (cap * cap) : 1;
 }
@@ -45,7 +44,7 @@ double slope_of_cap(double score, double cap) {
 
 void run(Context& cpu, const op::CrossEntropy& op) {
   constexpr int64_t kRowsPerTask = 8;
-  const Matrix logits = cpu(op.logits), row_loss = cpu(op.row_loss);
+  const Matrix logits = widen(cpu, op.logits), row_loss = cpu(op.row_loss);
   const auto* targets = cpu.address<int32_t>(op.targets);
   const Matrix d_logits = op.fp8 ? cpu.scratch(logits.rows, logits.cols) : logits;
   const ThreadScratch scratch = cpu.thread_scratch(2, logits.cols);
@@ -59,51 +58,25 @@ void run(Context& cpu, const op::CrossEntropy& op) {
     }
   });
   quantize(cpu, d_logits, op.fp8);
-}
-
-void run(Context& cpu, const op::TargetScores& op) {
-  const Matrix x = cpu(op.x), weight = cpu(op.weight), scores = cpu(op.scores);
-  const auto* targets = cpu.address<int32_t>(op.targets);
-  cpu.for_each_row(x.rows, [&](int64_t r) {
-    const float logit = targets[r] < 0 ? 0 : dot(x[r], weight[targets[r]], x.cols);
-    scores.data[r] = static_cast<float>(capped(logit, op.cap));
-  });
-}
-
-void turn_into_odds(Context& cpu, const op::SoftmaxOdds& odds, Matrix logits) {
-  const Matrix target_scores = cpu(odds.target_scores), sums = cpu(odds.sums);
-  cpu.for_each_row(sums ? logits.rows : 0, [&](int64_t r) {
-    for (int64_t piece = 0; piece < sums.rows; ++piece) sums[piece][r] = 0;
-    for (int64_t c = 0; c < odds.vocab; ++c) {
-      const double score = capped(logits[r][c], odds.cap);
-      const double power = score - target_scores.data[r] - kOddsShift;
-      const double value = std::exp(std::min<double>(power, kLargestLogOdds));
-      sums[c / kOddsPerSum][r] += static_cast<float>(value);
-      logits[r][c] = static_cast<float>(value * slope_of_cap(score, odds.cap));
-    }
-    std::fill(logits[r] + odds.vocab, logits[r] + logits.cols, 0.0F);
-  });
+  if (op.gradient_scale != 0 && !op.fp8) put_in_place(cpu, d_logits, op.logits);
 }
 
 void run(Context& cpu, const op::OddsLoss& op) {
-  const Matrix odds = cpu(op.odds), sums = cpu(op.sums), scores = cpu(op.target_scores);
+  const Tensor odds = cpu.tensor(op.odds);
+  const Matrix sums = cpu(op.sums), scores = cpu(op.target_scores);
   const Matrix row_loss = cpu(op.row_loss), row_scales = cpu(op.row_scales);
   const auto* targets = cpu.address<int32_t>(op.targets);
-  cpu.for_each_row(odds.rows, [&](int64_t r) {
+  cpu.for_each_row(op.odds.rows, [&](int64_t r) {
     row_loss.data[r] = row_scales.data[r] = 0;
     if (targets[r] < 0) return;
     double total = 0;
     for (int64_t piece = 0; piece < sums.rows; ++piece) total += sums[piece][r];
     row_loss.data[r] = static_cast<float>(std::log(total) + kOddsShift);
     row_scales.data[r] = static_cast<float>(op.gradient_scale / total);
-    odds[r][targets[r]] = static_cast<float>((std::exp(double{-kOddsShift}) - total) *
-                                             slope_of_cap(scores.data[r], op.cap));
+    const auto hit = static_cast<float>((std::exp(double{-kOddsShift}) - total) *
+                                        slope_of_cap(scores.data[r], op.cap));
+    write_elements(&hit, 1, odds, r * odds.pitch() + targets[r]);
   });
-}
-
-void run(Context& cpu, const op::ScaleRows& op) {
-  const Matrix x = cpu(op.x), scales = cpu(op.scales), out = cpu(op.out);
-  cpu.for_each_row(x.rows, [&](int64_t r) { set_scaled(out[r], scales.data[r], x[r], x.cols); });
 }
 
 }  // namespace stoker::cpu

@@ -1,37 +1,10 @@
 #include <cstring>
 #include <numeric>
 
-#include "backend/cpu/fp8.h"
+#include "backend/cpu/formats.h"
 #include "backend/cpu/kernels.h"
 
 namespace stoker::cpu {
-
-SumOverRows::SumOverRows(Context& cpu, int64_t rows, Value total) : total_(cpu(total)) {
-  if (!total) return;
-  shares_ = cpu.scratch(ceil_div(rows, Context::kRowsPerTask), total.size());
-  cpu.for_each_range(shares_.size(), Context::kElementsPerTask, [&](int64_t first, int64_t count) {
-    std::fill_n(shares_.data + first, count, 0.0F);
-  });
-}
-
-void SumOverRows::add_to_total(const Context& cpu) const {
-  if (!total_) return;
-  cpu.for_each_range(shares_.cols, 256, [&](int64_t first, int64_t count) {
-    for (int64_t r = 1; r < shares_.rows; ++r) add(shares_[0] + first, shares_[r] + first, count);
-    add(total_.data + first, shares_[0] + first, count);
-  });
-}
-
-void add_column_sums(Context& cpu, Matrix x, Value total) {
-  if (!total) return;
-  const SumOverRows sums(cpu, x.rows, total);
-  cpu.for_each_row(x.rows, [&](int64_t r) { add(sums.share_of(r), x[r], total.size()); });
-  sums.add_to_total(cpu);
-}
-
-void run(Context& cpu, const op::ColumnSum& op) {
-  add_column_sums(cpu, widen(cpu, op.x, op.x_scale), op.total);
-}
 
 void run(Context& cpu, const op::Sum& op) {
   const Matrix x = cpu(op.x);
@@ -57,12 +30,32 @@ void run(Context& cpu, const op::Zero& op) {
                      [&](int64_t first, int64_t count) { std::memset(out + first, 0, count); });
 }
 
-void run(Context& cpu, const op::Cast& op) {
-  const Matrix x = cpu(op.x);
-  const Matrix out = cpu(op.out);
-  cpu.for_each_range(x.size(), Context::kElementsPerTask, [&](int64_t first, int64_t count) {
-    std::copy_n(x.data + first, count, out.data + first);
+void run(Context& cpu, const op::Sort& op) {
+  const auto* index = cpu.address<int32_t>(op.index);
+  auto *order = cpu.address<int32_t>(op.order), *keys = cpu.address<int32_t>(op.keys);
+  const int64_t rows = op.index.rows;
+  cpu.for_each_task(1, [&](int64_t) {
+    std::iota(order, order + rows, 0);
+    std::stable_sort(order, order + rows,
+                     [&](int32_t a, int32_t b) { return index[a] < index[b]; });
+    for (int64_t r = 0; r < rows; ++r) keys[r] = index[order[r]];
   });
+}
+
+void run(Context& cpu, const op::Scan& op) {
+  const Matrix x = widen(cpu, op.x), out = result_of(cpu, op.out);
+  const int64_t step = op.backwards ? -1 : 1;
+  cpu.for_each_range(x.rows, op.length, [&](int64_t first, int64_t count) {
+    int64_t r = op.backwards ? first + count - 1 : first;
+    std::copy_n(x[r], x.cols, out[r]);
+    for (; --count > 0; r += step) {
+      for (int64_t c = 0; c < x.cols; ++c) {
+        const float before = out[r][c], next = x[r + step][c];
+        out[r + step][c] = op.takes_max ? std::max(before, next) : before + next;
+      }
+    }
+  });
+  put_in_place(cpu, out, op.out);
 }
 
 }  // namespace stoker::cpu

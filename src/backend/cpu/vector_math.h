@@ -3,6 +3,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <numbers>
 
 // Arithmetic written so that the compiler can vectorise the loops around it.
 namespace stoker::cpu {
@@ -31,9 +32,8 @@ void vectorized(const Body& body) {
   body();
 }
 
-// e^x = 2^n * 2^f, with n whole and |f| <= 1/2. Below about -88 it is exactly 0; NaN stays NaN.
-inline float fast_exp(float x) {
-  float power = x * 1.44269504F;
+// 2^n * 2^f, with n whole and |f| <= 1/2. Below about -127 it is exactly 0; NaN stays NaN.
+inline float fast_exp2(float power) {
   power = power < -127 ? -127 : power;
   power = power > 127 ? 127 : power;
   const float n = std::rint(power);
@@ -48,6 +48,23 @@ inline float fast_exp(float x) {
   two_to_f = two_to_f * f + 2.40226485e-01F;
   two_to_f = two_to_f * f + 6.93147206e-01F;
   return (two_to_f * f + 1) * two_to_n;
+}
+
+inline float fast_exp(float x) { return fast_exp2(x * 1.44269504F); }
+
+// The sine of x plus `half_turns` times pi, by Taylor's series around the nearest zero.
+inline float fast_sin(float x, double half_turns) {
+  const double halves = x * std::numbers::inv_pi + half_turns;
+  const double zero = std::rint(halves);
+  const double odd = std::fabs(zero - 2 * std::rint(zero / 2));
+  const auto y = static_cast<float>((halves - zero) * (1 - 2 * odd) * std::numbers::pi);
+  const float z = y * y;
+  float series = -1.0F / 39916800;
+  series = series * z + 1.0F / 362880;
+  series = series * z - 1.0F / 5040;
+  series = series * z + 1.0F / 120;
+  series = series * z - 1.0F / 6;
+  return (series * z + 1) * y;
 }
 
 inline float sigmoid(float x) { return 1 / (1 + fast_exp(-x)); }

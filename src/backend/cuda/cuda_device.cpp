@@ -24,9 +24,18 @@ std::shared_ptr<CUstream_st> start_stream(int index) {
   return {stream, cudaStreamDestroy};
 }
 
+// The card as the choice of kernels sees it.
+GpuCard as_requested(GpuCard card, const KernelRequest& request) {
+  if (request.portable) card.architecture = std::min<int64_t>(card.architecture, 89);
+  return card;
+}
+
 class CudaDevice final : public Device {
  public:
-  CudaDevice(int index, GpuCard card) : card_(std::move(card)), stream_(start_stream(index)) {}
+  CudaDevice(int index, GpuCard card)
+      : card_(std::move(card)),
+        stream_(start_stream(index)),
+        shelf_(static_cast<int32_t>(card_.architecture)) {}
 
   std::string name() const override { return card_.name; }
   std::optional<GpuCard> card() const override { return card_; }
@@ -39,8 +48,9 @@ class CudaDevice final : public Device {
   }
 
   const Target& select_kernels(const KernelRequest& request) override {
-    selections_.push_back({{card_, select_attention(card_, request), request.deterministic},
-                           {card_, cublas_.version(), request.deterministic}});
+    const GpuCard card = as_requested(card_, request);
+    selections_.push_back({{card, select_attention(card_, request), request.deterministic},
+                           {card, cublas_.version(), request}});
     return selections_.back().target;
   }
 
@@ -78,11 +88,12 @@ class CudaDevice final : public Device {
 
   void synchronize() override { check(cudaStreamSynchronize(stream_.get()), "running on the GPU"); }
 
+  void prepare(const std::vector<const Graph*>& graphs) override {
+    stock_kernels(graphs, launchers());
+  }
+
   std::unique_ptr<Program> compile(const Graph& graph, const Bindings& bindings) override {
-    if (selections_.empty()) fail_run("select_kernels must come before compile");
-    Selection& selection = selections_.back();
-    return make_program(graph, bindings,
-                        {selection.target, selection.matmul, cublas_, stream_.get()});
+    return make_program(graph, bindings, launchers());
   }
 
   std::unique_ptr<Collective> connect(HostCollective& host) override {
@@ -110,9 +121,16 @@ class CudaDevice final : public Device {
     MatmulLauncher matmul;
   };
 
+  Launchers launchers() {
+    if (selections_.empty()) fail_run("select_kernels must come before compile");
+    Selection& selection = selections_.back();
+    return {selection.target, selection.matmul, cublas_, shelf_, stream_.get()};
+  }
+
   GpuCard card_;
   std::shared_ptr<CUstream_st> stream_;
   kernels::Cublas cublas_;
+  KernelShelf shelf_;
   std::list<Selection> selections_;  // programs point into the earlier ones
 };
 
@@ -123,7 +141,7 @@ std::unique_ptr<Device> open_gpu(int index, const GpuCard& card) {
 }
 
 std::unique_ptr<Target> planned_target(const GpuCard& card, const KernelRequest& request) {
-  return std::make_unique<CudaTarget>(card, planned_attention(card, request),
+  return std::make_unique<CudaTarget>(as_requested(card, request), planned_attention(card, request),
                                       request.deterministic);
 }
 

@@ -3,8 +3,8 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include "backend/cuda/stream_timer.h"
+#include "compile/cost.h"
 #include "core/error.h"
-#include "graph/cost.h"
 
 namespace stoker::cuda {
 namespace {
@@ -14,8 +14,13 @@ using kernels::check;
 class CudaProgram final : public Program {
  public:
   CudaProgram(const Graph& graph, Bindings bindings, const Launchers& launchers)
-      : nodes_(graph.nodes), bindings_(std::move(bindings)), with_(launchers) {
-    for (const Node& node : nodes_) names_.push_back(describe(node));
+      : nodes_(graph.nodes),
+        generated_(stock_kernels({&graph}, launchers)),
+        bindings_(std::move(bindings)),
+        with_(launchers) {
+    for (const auto& [name, code] : generated_) {
+      kernels_.push_back(code.source.empty() ? nullptr : &with_.shelf[code]);
+    }
   }
 
   void run() override {
@@ -31,7 +36,7 @@ class CudaProgram final : public Program {
   std::vector<NodeTime> run_timed() override {
     StreamTimer timer(with_.stream);
     for (size_t node = 0; node < nodes_.size(); ++node) {
-      nvtxRangePushA(names_[node].c_str());
+      nvtxRangePushA(generated_[node].name.c_str());
       launch_node(node);
       nvtxRangePop();
       timer.lap();
@@ -58,11 +63,12 @@ class CudaProgram final : public Program {
   }
 
   void launch_node(size_t node) {
-    const LaunchContext context{bindings_, bindings_.workspace(node), with_.stream, with_.cublas};
+    const LaunchContext context{bindings_,    bindings_.workspace(node), with_.stream,
+                                with_.cublas, &generated_[node].code,    kernels_[node]};
     try {
       std::visit([&](const auto& op) { launch_op(op, context); }, nodes_[node].op);
     } catch (const RunError& error) {
-      fail_run("{}: {}", names_[node], error.what());
+      fail_run("{}: {}", generated_[node].name, error.what());
     }
   }
 
@@ -71,34 +77,37 @@ class CudaProgram final : public Program {
     launch(op, context);
   }
 
-  template <typename Product>
-    requires requires(MatmulLauncher& matmul, Product op, LaunchContext context) {
-      matmul.launch(op, context);
-    }
-  void launch_op(const Product& op, const LaunchContext& context) {
+  void launch_op(const op::Matmul& op, const LaunchContext& context) {
     with_.matmul.launch(op, context);
   }
-
   void launch_op(const op::Attention& op, const LaunchContext& context) {
-    with_.target.launch(op, context.at, context.stream);
+    with_.target.launch(op, context);
   }
-
   void launch_op(const op::AttentionBackward& op, const LaunchContext& context) {
-    with_.target.launch(op, context.at, context.workspace, context.stream);
-  }
-
-  void launch_op(const op::HeadLoss& /*op*/, const LaunchContext& /*context*/) {
-    fail_run("it has no kernel; run chunk_loss on the graph first");
+    with_.target.launch(op, context);
   }
 
   std::vector<Node> nodes_;
-  std::vector<std::string> names_;
+  std::vector<KernelShelf::Wanted> generated_;
+  std::vector<const kernels::LoadedKernel*> kernels_;
   Bindings bindings_;
   Launchers with_;
   std::shared_ptr<CUgraphExec_st> replay_;
 };
 
 }  // namespace
+
+std::vector<KernelShelf::Wanted> stock_kernels(const std::vector<const Graph*>& graphs,
+                                               const Launchers& launchers) {
+  std::vector<KernelShelf::Wanted> all;
+  for (const Graph* graph : graphs) {
+    for (const Node& node : graph->nodes) {
+      all.push_back({describe(node), launchers.target.generate(node.op).value_or(codegen::Code{})});
+    }
+  }
+  launchers.shelf.stock(all);
+  return all;
+}
 
 std::unique_ptr<Program> make_program(const Graph& graph, const Bindings& bindings,
                                       const Launchers& launchers) {

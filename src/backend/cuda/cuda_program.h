@@ -10,8 +10,13 @@ struct Launchers {
   const CudaTarget& target;
   MatmulLauncher& matmul;
   kernels::Cublas& cublas;
+  KernelShelf& shelf;
   cudaStream_t stream;
 };
+
+// Generates and compiles the graphs' kernels. Gives each node's code in order, which may be empty.
+std::vector<KernelShelf::Wanted> stock_kernels(const std::vector<const Graph*>& graphs,
+                                               const Launchers& launchers);
 
 // The first run launches op by op, which loads code and times matmuls. Later runs replay a CUDA
 // graph of the same launches.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/cuda/op_kernels.h"
 #include "backend/device.h"
 #include "kernels/attention.h"
 
@@ -12,14 +13,18 @@ class CudaTarget final : public Target {
       : card_(std::move(card)), attention_(&attention), deterministic_(deterministic) {}
 
   DType compute_type() const override { return DType::bf16; }
-  bool can_fuse(const Op& op) const override;
-  int64_t workspace_bytes(const Op& op) const override;
-  std::string kernel_name(const Op& op) const override;
+  bool can_fuse(const KernelOp& op) const override;
+  Abilities abilities() const override;
+  std::string source_of(const KernelOp& op) const override;
+  int64_t workspace_bytes(const KernelOp& op) const override;
+  std::string kernel_name(const KernelOp& op) const override;
   int64_t loss_chunk_rows(int64_t vocab) const override;
 
-  void launch(const op::Attention& op, const Bindings& at, cudaStream_t stream) const;
-  void launch(const op::AttentionBackward& op, const Bindings& at, Tensor workspace,
-              cudaStream_t stream) const;
+  // Nothing for an op whose kernels are all hand-written.
+  std::optional<codegen::Code> generate(const KernelOp& op) const;
+
+  void launch(const op::Attention& op, const LaunchContext& context) const;
+  void launch(const op::AttentionBackward& op, const LaunchContext& context) const;
 
  private:
   GpuCard card_;

@@ -5,11 +5,12 @@
 #include <sstream>
 
 #include "backend/cuda/stream_timer.h"
+#include "codegen/epilogue_plan.h"
+#include "compile/cost.h"
 #include "core/error.h"
 #include "core/files.h"
 #include "core/log.h"
 #include "core/version.h"
-#include "graph/cost.h"
 #include "kernels/build_info.h"
 #include "kernels/vendor/cublas.h"
 
@@ -21,127 +22,85 @@ constexpr int kTimingRounds = 3;
 constexpr double kLeastFlopsWorthTiming = 1e10;
 constexpr int64_t kLargestCacheBytes = int64_t{16} << 20;
 
-// `at` turns a Value into a Tensor.
-template <typename At>
-kernels::Gemm gemm_of(const op::Matmul& op, const At& at) {
-  const auto scale = [&](Value value) { return static_cast<Fp8Scale*>(at(value).data); };
+// A matmul as cuBLASLt takes it: at most a bias and a residual are added on the way out.
+struct PlainForm {
+  Value out, bias, residual;
+};
+
+std::optional<PlainForm> plain_form(const op::Matmul& op) {
+  const Body& body = op.body;
+  if (!body) return PlainForm{op.out};
+  if (op.second_b || body.sinks.size() != 1 || body.sinks[0].kind != Sink::Kind::store) return {};
+  PlainForm form{body.sinks[0].to};
+  std::vector<int> readers(body.steps.size());
+  for (const Step& step : body.steps) {
+    if (step.map != ColumnMap{body.cols}) return {};
+    for (const int32_t operand : step.in) {
+      if (++readers[operand] > 1) return {};
+    }
+    if (step.op == ir::Op::matmul || step.op == ir::Op::add) continue;
+    if (step.op != ir::Op::input) return {};
+    const Source& source = body.source_of(step);
+    Value& role = step.by_row ? form.residual : form.bias;
+    if (role || source != Source{source.value}) return {};
+    role = source.value;
+  }
+  const bool fits =
+      form.out.dtype == DType::bf16 &&
+      (!form.bias || (form.bias.is_in(Region::master) && form.bias.offset % 8 == 0)) &&
+      (!form.residual ||
+       (form.residual.dtype == DType::bf16 && form.residual.pitch() == form.out.pitch()));
+  return fits ? std::optional(form) : std::nullopt;
+}
+
+kernels::Gemm gemm_of(const op::Matmul& op, const LaunchContext& context, bool deterministic) {
+  const Bindings& at = context.at;
   return {.layout = op.layout,
           .a = at(op.a),
           .b = at(op.b),
-          .a_scale = scale(op.a_scale),
-          .b_scale = scale(op.b_scale),
+          .a_scale = at(op.a_scale).as<Fp8Scale>(),
+          .b_scale = at(op.b_scale).as<Fp8Scale>(),
           .has_tiny_terms = op.has_tiny_terms,
-          .bias = at(op.bias),
-          .activation = op.activation,
-          .preactivation = at(op.preactivation),
-          .saved = at(op.saved),
-          .saved_scale = scale(op.saved_scale),
-          .rotary_table = at(op.rotation.table),
-          .heads = op.rotation.heads,
-          .head_rstd = at(op.rotation.rstd),
-          .head_norm_epsilon = op.rotation.epsilon,
-          .value_embedding = {at(op.value_embedding.tokens), at(op.value_embedding.table),
-                              at(op.value_embedding.gate)},
-          .residual = at(op.residual),
-          .odds = {at(op.odds.target_scores), at(op.odds.sums), op.odds.vocab, op.odds.cap},
           .out = at(op.out),
           .accumulate = op.accumulate,
-          .fp8 = {at(op.fp8.plain), at(op.fp8.transposed), scale(op.fp8.scale)},
-          .column_sums = at(op.column_sums),
-          .head_dots = {at(op.head_dots.with), at(op.head_dots.dots)}};
+          .deterministic = deterministic,
+          .workspace = context.workspace};
 }
 
-template <typename At>
-void set_result(kernels::Gemm& gemm, Value out, const Fp8Values& fp8, const At& at) {
-  gemm.out = at(out);
-  gemm.fp8 = {at(fp8.plain), at(fp8.transposed), static_cast<Fp8Scale*>(at(fp8.scale).data)};
-}
-
-template <typename At>
-kernels::Gemm gemm_of(const op::MatmulNorm& op, const At& at) {
-  const auto scalar = [&](Value value) { return static_cast<float*>(at(value).data); };
-  kernels::Gemm gemm = gemm_of(op.matmul, at);
-  gemm.norm = {.rstd = at(op.norm.rstd), .epsilon = op.norm.epsilon, .x = gemm.out};
-  if (op.mix.a_scale) {
-    gemm.mix = {scalar(op.mix.a_scale), scalar(op.mix.b_scale), gemm.out, at(op.mix.b)};
-    gemm.norm.x = at(op.mix.out);
-  }
-  set_result(gemm, op.norm.out, op.norm.fp8, at);
+kernels::Gemm for_cublas(const op::Matmul& op, const LaunchContext& context) {
+  kernels::Gemm gemm = gemm_of(op, context, false);
+  const PlainForm form = plain_form(op).value();
+  gemm.out = context.at(form.out);
+  gemm.residual = context.at(form.residual);
+  if (form.bias)
+    gemm.bias = context.at(in_region(Region::weights, DType::bf16, form.bias.offset, 1, op.n()));
   return gemm;
 }
 
-template <typename At>
-kernels::Gemm gemm_of(const op::MatmulNormBackward& op, const At& at) {
-  const auto scalar = [&](Value value) { return static_cast<float*>(at(value).data); };
-  const op::MixBackward& mix = op.mix;
-  kernels::Gemm gemm = gemm_of(op.matmul, at);
-  gemm.norm = {.backward = true,
-               .rstd = at(op.norm.rstd),
-               .x = at(op.norm.x),
-               .x_is_normalized = op.norm.x_is_normalized,
-               .d_x_so_far = at(op.norm.d_x_so_far)};
-  gemm.mix = {scalar(mix.a_scale),
-              scalar(mix.b_scale),
-              at(mix.a),
-              at(mix.b),
-              at(mix.d_b_so_far),
-              at(mix.d_b),
-              scalar(mix.d_a_scale),
-              scalar(mix.d_b_scale)};
-  set_result(gemm, op.result(), op.result_fp8(), at);
-  return gemm;
-}
-
-// A tensor that only says that its operand is present.
-Tensor placeholder(Value value) {
-  alignas(256) static std::byte anywhere;
-  return value ? Tensor{&anywhere, value.dtype, value.rows, value.cols} : Tensor{};
-}
-
-[[maybe_unused]] bool is_bare_rms(const op::Norm& norm) {
-  return norm.rstd && !norm.gain && !norm.bias && !norm.mean;
-}
-
-[[maybe_unused]] bool is_bare_rms(const op::NormBackward& norm) {
-  return norm.rstd && !norm.gain && !norm.mean && !norm.d_bias && !norm.d_x_column_sums &&
-         !norm.d_out_scales;
+bool is_fp8_weight_gradient(const op::Matmul& op) {
+  return is_fp8(op.a.dtype) && op.layout != MatmulLayout::nt;
 }
 
 std::string key_of(const op::Matmul& op) {
-  return fmt::format("{}/{}/{}/{}x{}x{}{}", describe({op}), static_cast<int>(op.layout),
-                     name_of(op.a.dtype), op.m(), op.n(), op.k(), op.has_tiny_terms ? "/tiny" : "");
+  const PlainForm form = plain_form(op).value_or(PlainForm{});
+  return fmt::format("{}/{}/{}/{}x{}x{}{}{}{}", static_cast<int>(op.layout), name_of(op.a.dtype),
+                     name_of(form.out.dtype), op.m(), op.n(), op.k(), form.bias ? "/bias" : "",
+                     form.residual ? "/residual" : "", op.has_tiny_terms ? "/tiny" : "");
 }
 
 }  // namespace
 
-MatmulKernels kernels_for(const op::Matmul& op, const GpuCard& card) {
-  const kernels::Gemm gemm = gemm_of(op, placeholder);
-  MatmulKernels found;
-  found.cublas = kernels::Cublas::supports(gemm) && (!op.bias || op.bias.is_in(Region::master));
-  if constexpr (kernels::kHasHopperKernels) {
-    found.hopper = card.architecture == 90 && kernels::hopper_gemm_supports(gemm);
-  }
-  return found;
+MatmulKernels kernels_for(const op::Matmul& op, const GpuCard& card, bool deterministic) {
+  const bool is_hopper = kernels::kHasHopperKernels && card.architecture == 90;
+  if (is_fp8_weight_gradient(op)) return {.hopper = is_hopper};
+  return {plain_form(op).has_value(), is_hopper && codegen::plan_epilogue(op, deterministic)};
 }
 
-template <typename Fused>
-bool has_kernel_for(const Fused& op, const GpuCard& card, bool deterministic) {
-  if constexpr (kernels::kHasHopperKernels) {
-    kernels::Gemm gemm = gemm_of(op, placeholder);
-    gemm.deterministic = deterministic;
-    return card.architecture == 90 && is_bare_rms(op.norm) && kernels::hopper_gemm_supports(gemm);
-  }
-  return false;
-}
-
-template bool has_kernel_for(const op::MatmulNorm&, const GpuCard&, bool);
-template bool has_kernel_for(const op::MatmulNormBackward&, const GpuCard&, bool);
-
-MatmulLauncher::MatmulLauncher(GpuCard card, int64_t cublas_version, bool deterministic)
-    : card_(std::move(card)), deterministic_(deterministic) {
-  if (deterministic) return;
-  std::string name =
-      fmt::format("matmuls-v2-{}-{}-cublas{}.txt", version(), card_.name, cublas_version);
+MatmulLauncher::MatmulLauncher(GpuCard card, int64_t cublas_version, const KernelRequest& request)
+    : card_(std::move(card)), deterministic_(request.deterministic), preferred_(request.matmul) {
+  if (deterministic_) return;
+  std::string name = fmt::format("matmuls-v3-{}-{}-sm{}-cublas{}.txt", version(), card_.name,
+                                 card_.architecture, cublas_version);
   std::ranges::replace_if(name, [](char letter) { return letter == ' ' || letter == '/'; }, '_');
   try {
     cache_path_ = join_path(cache_folder(), name);
@@ -158,20 +117,6 @@ void MatmulLauncher::launch(const op::Matmul& op, const LaunchContext& context) 
   launch_with(choose(op, context), op, context);
 }
 
-void MatmulLauncher::launch(const op::MatmulNorm& op, const LaunchContext& context) const {
-  launch_on_hopper(gemm_of(op, context.at), context);
-}
-
-void MatmulLauncher::launch(const op::MatmulNormBackward& op, const LaunchContext& context) const {
-  launch_on_hopper(gemm_of(op, context.at), context);
-}
-
-void MatmulLauncher::launch_on_hopper(kernels::Gemm gemm, const LaunchContext& context) const {
-  gemm.deterministic = deterministic_;
-  gemm.workspace = context.workspace;
-  if constexpr (kernels::kHasHopperKernels) kernels::hopper_gemm(gemm, context.stream);
-}
-
 void MatmulLauncher::save_choices() {
   if (!has_new_choices_ || cache_path_.empty()) return;
   has_new_choices_ = false;
@@ -186,13 +131,13 @@ void MatmulLauncher::save_choices() {
 }
 
 int MatmulLauncher::choose(const op::Matmul& op, const LaunchContext& context) {
-  const MatmulKernels able = kernels_for(op, card_);
+  const MatmulKernels able = kernels_for(op, card_, deterministic_);
   if (!able.cublas && !able.hopper) fail_run("no kernel on this card runs {}", key_of(op));
-  if (!able.cublas) return kHopper;
+  if (!able.cublas || (able.hopper && preferred_ == MatmulChoice::hopper)) return kHopper;
+  if (preferred_ == MatmulChoice::cublas) return 0;
   if (deterministic_ || cost_of(op).flops < kLeastFlopsWorthTiming) return 0;
 
-  kernels::Gemm gemm = gemm_of(op, context.at);
-  gemm.workspace = context.workspace;
+  const kernels::Gemm gemm = for_cublas(op, context);
   std::vector<int> candidates(context.cublas.algorithm_count(gemm));
   std::iota(candidates.begin(), candidates.end(), 0);
   if (able.hopper) candidates.push_back(kHopper);
@@ -230,14 +175,23 @@ int MatmulLauncher::choose(const op::Matmul& op, const LaunchContext& context) {
 
 void MatmulLauncher::launch_with(int choice, const op::Matmul& op,
                                  const LaunchContext& context) const {
-  kernels::Gemm gemm = gemm_of(op, context.at);
-  if (choice == kHopper) return launch_on_hopper(gemm, context);
-  gemm.deterministic = deterministic_;
-  gemm.workspace = context.workspace;
-  if (op.bias) {
-    gemm.bias = context.at(in_region(Region::weights, DType::bf16, op.bias.offset, 1, op.n()));
+  if (choice != kHopper)
+    return context.cublas.gemm(for_cublas(op, context), context.stream, choice);
+  if constexpr (kernels::kHasHopperKernels) {
+    const kernels::Gemm gemm = gemm_of(op, context, deterministic_);
+    if (is_fp8_weight_gradient(op)) return kernels::hopper_weight_gradient(gemm, context.stream);
+    const codegen::Code& code = *context.code;
+    Body sizes{.rows = op.m(), .length = op.body.length, .first_row = op.body.first_row};
+    kernels::Epilogue epilogue{context.kernel,
+                               context.at(op.second_b),
+                               {},
+                               bind(code.binding, sizes, context.at, {}),
+                               code.exchanged_sums};
+    for (const auto& [value, is_transposed] : code.matrices) {
+      epilogue.matrices.push_back({context.at(value), is_transposed});
+    }
+    kernels::hopper_gemm(gemm, epilogue, context.stream);
   }
-  context.cublas.gemm(gemm, context.stream, choice);
 }
 
 }  // namespace stoker::cuda

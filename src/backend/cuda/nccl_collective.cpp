@@ -82,8 +82,10 @@ class NcclCollective final : public Collective {
     const int status = reinterpret_cast<int (*)(Args...)>(library_.symbol(name))(args...);
     if (status == 0) return;
     const auto text = reinterpret_cast<const char* (*)(int)>(library_.symbol("ncclGetErrorString"));
-    fail_run("{}: {}. Each rank needs a GPU of its own, and NCCL_DEBUG=WARN says more", name,
-             text(status));
+    fail_run(
+        "{}: {}. Each rank needs a GPU of its own, and should see all of the host's (Slurm: "
+        "--gpu-bind=none). NCCL_DEBUG=WARN says more",
+        name, text(status));
   }
 
   template <typename... Args>

@@ -25,9 +25,4 @@ void bench_attention(const std::string& /*kernel*/, const AttentionBenchOptions&
   fail_input("{}", gpu_obstacle(options.gpu));
 }
 
-void bench_gemm(const GemmBenchOptions& options,
-                const std::function<void(const GemmBenchRow&)>& /*report*/) {
-  fail_input("{}", gpu_obstacle(options.gpu));
-}
-
 }  // namespace stoker

@@ -2,7 +2,7 @@
 set(patterns
   core/arithmetic.h
   core/dtype.h
-  kernels/generated/*.cuh
+  kernels/generated/*
   kernels/ptx/*.cuh
   kernels/sm90/*.cuh
   kernels/sm90/gemm/tiles.h

@@ -44,6 +44,11 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool p
                : "memory");
 }
 
+// Keeps the barrier's phase from ending until this thread's copies so far have arrived.
+__device__ __forceinline__ void hold_until_copied(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 // Waits for this thread's copies. Other threads see them after the next barrier.
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <numbers>
 
 // Single instructions of sm_80 and later that CUDA has no plain name for.
 namespace stoker::kernels::ptx {
@@ -19,7 +18,7 @@ __device__ __forceinline__ float fast_tanh(float x) {
   return x;
 }
 
-inline constexpr float kLog2E = std::numbers::log2e_v<float>;  // e^x = fast_exp2(x * kLog2E)
+inline constexpr float kLog2E = 1.44269504F;  // e^x = fast_exp2(x * kLog2E)
 
 // Gives zero where exp2f would spend instructions on a subnormal result.
 __device__ __forceinline__ float fast_exp2(float exponent) {

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "kernels/tensor_map.h"
+#include "kernels/generated/arguments.h"
 
 // Hopper's copy engine. One thread starts a copy; a load reports its bytes to an mbarrier, and
 // stores are awaited in groups. Coordinates count elements, innermost first. Outside the tensor,

@@ -5,19 +5,10 @@
 #include "backend/machine.h"
 #include "core/arithmetic.h"
 #include "engine/runs.h"
+#include "gpu/engine/on_gpu.h"
 
 namespace stoker::testing {
 namespace {
-
-class OnGpu : public ::testing::Test {
- protected:
-  void SetUp() override {
-    if (const std::string obstacle = gpu_obstacle(0); !obstacle.empty()) GTEST_SKIP() << obstacle;
-    gpu = open_device("cuda");
-  }
-
-  std::unique_ptr<Device> gpu;
-};
 
 class SmallModel : public OnGpu, public ::testing::WithParamInterface<std::string> {
  protected:

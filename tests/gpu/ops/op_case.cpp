@@ -9,9 +9,7 @@
 #include "backend/cuda/op_kernels.h"
 #include "core/arithmetic.h"
 #include "core/random.h"
-#include "graph/cost.h"
 #include "kernels/device_buffer.h"
-#include "kernels/timing.h"
 #include "kernels/vendor/cublas.h"
 
 namespace stoker {
@@ -61,12 +59,9 @@ struct Layout {
   int64_t bytes = kGuardBytes;
 };
 
-void run_on_cpu(Op op, const Layout& layout, Bytes& memory) {
+void run_on_cpu(KernelOp op, const Layout& layout, Bytes& memory) {
   static const auto cpu = open_cpu_device(1);
-  const Operands operands = operands_of(op);
-  for (const auto& role : {operands.reads, operands.writes, operands.updates}) {
-    for (Value* value : role) value->dtype = on_cpu(value->dtype);
-  }
+  for (Value* value : operands_of(op).all()) value->dtype = on_cpu(value->dtype);
   const int64_t workspace = cpu->select_kernels({}).workspace_bytes(op);
   memory.resize(layout.bytes + workspace);
   Bindings at = layout.bindings(memory.data());
@@ -79,12 +74,12 @@ void run_on_cpu(Op op, const Layout& layout, Bytes& memory) {
 
 class GpuMemory {
  public:
-  GpuMemory(const Layout& layout, const std::vector<Op>& ops) : layout_(layout) {
-    for (const Op& op : ops) workspace_ = std::max(workspace_, cuda::op_workspace_bytes(op));
+  GpuMemory(const Layout& layout, const std::vector<KernelOp>& ops) : layout_(layout) {
+    for (const KernelOp& op : ops) workspace_ = std::max(workspace_, cuda::op_workspace_bytes(op));
     buffer = kernels::DeviceBuffer(layout.bytes + workspace_ + kGuardBytes);
   }
 
-  void launch(const Op& op, cudaStream_t stream) const {
+  void launch(const KernelOp& op, cudaStream_t stream) const {
     static auto* cublas = new kernels::Cublas;
     const Bindings at = layout_.bindings(buffer.data());
     const cuda::LaunchContext context{
@@ -95,9 +90,8 @@ class GpuMemory {
     std::visit(visitor, op);
   }
 
-  void upload(const Bytes& bytes, int64_t offset = 0) const {
-    check(cudaMemcpy(buffer.as<uint8_t>() + offset, bytes.data(), bytes.size(), cudaMemcpyDefault),
-          "uploading");
+  void upload(const Bytes& bytes) const {
+    check(cudaMemcpy(buffer.data(), bytes.data(), bytes.size(), cudaMemcpyDefault), "uploading");
   }
 
   Bytes download() const {
@@ -117,13 +111,13 @@ class GpuMemory {
   int64_t workspace_ = 0;
 };
 
-void run_from_cuda_graph(const GpuMemory& gpu, const std::vector<Op>& ops) {
+void run_from_cuda_graph(const GpuMemory& gpu, const std::vector<KernelOp>& ops) {
   cudaStream_t stream = nullptr;
   cudaGraph_t graph = nullptr;
   cudaGraphExec_t executable = nullptr;
   check(cudaStreamCreate(&stream), "creating a stream");
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), "starting a capture");
-  for (const Op& op : ops) gpu.launch(op, stream);
+  for (const KernelOp& op : ops) gpu.launch(op, stream);
   check(cudaStreamEndCapture(stream, &graph), "ending a capture");
   check(cudaGraphInstantiate(&executable, graph), "instantiating a graph");
   check(cudaGraphLaunch(executable, stream), "launching a graph");
@@ -207,33 +201,21 @@ Fp8Values OpCase::fp8(int64_t rows, int64_t cols, const Copies& copies) {
 void OpCase::check() const {
   const Layout host(tensors_, true);
   const Layout device(tensors_, false);
-  Bytes truth(host.bytes);
+  Bytes truth(host.bytes), start(device.bytes, 0xFF);
   for (size_t index = 0; index < fills_.size(); ++index) {
-    const Value value = host.values[index];
-    const bool narrow = device.values[index].dtype == DType::bf16;
-    for (int64_t i = 0; i < value.size(); ++i) {
-      const float element = fills_[index](i);
-      write_element(&truth[host.offset(value)], value.dtype, i,
-                    narrow ? bf16_to_float(float_to_bf16(element)) : element);
-    }
-  }
-  for (const Op& op : preparations_) run_on_cpu(op, host, truth);
-
-  Bytes start(device.bytes, 0xFF);
-  for (const Value& value : device.values) {
+    const Value value = device.values[index];
     uint8_t* wide = &truth[host.offset(value)];
     uint8_t* narrow = &start[device.offset(value)];
     for (int64_t i = 0; i < value.size(); ++i) {
-      write_element(narrow, value.dtype, i, read_element(wide, on_cpu(value.dtype), i));
+      write_element(narrow, value.dtype, i, fills_[index](i));
       write_element(wide, on_cpu(value.dtype), i, read_element(narrow, value.dtype, i));
     }
   }
-  for (const Op& op : ops_) run_on_cpu(op, host, truth);
-  for (const Op& op : expectations_) run_on_cpu(op, host, truth);
+  for (const KernelOp& op : ops_) run_on_cpu(op, host, truth);
 
   const GpuMemory gpu(device, ops_);
   gpu.upload(start);
-  for (const Op& op : ops_) gpu.launch(op, nullptr);
+  for (const KernelOp& op : ops_) gpu.launch(op, nullptr);
   Bytes ours = gpu.download();
   gpu.upload(start);
   run_from_cuda_graph(gpu, ops_);
@@ -244,32 +226,6 @@ void OpCase::check() const {
     std::memset(&ours[device.offset(value)], 0xFF, value.bytes());
   }
   EXPECT_TRUE(ours == Bytes(ours.size(), 0xFF)) << "memory outside the operands was written";
-}
-
-void OpCase::time(const std::string& name) const {
-  const Layout layout(tensors_, false);
-  const GpuMemory gpu(layout, ops_);
-  for (size_t index = 0; index < fills_.size(); ++index) {
-    // Large tensors repeat their start.
-    const Value value = layout.values[index];
-    const int64_t count = std::min<int64_t>(value.size(), value.cols == 1 ? kMiB : 4096);
-    Bytes start(count * size_of(value.dtype));
-    for (int64_t i = 0; i < count; ++i) {
-      write_element(start.data(), value.dtype, i, fills_[index](i));
-    }
-    gpu.upload(start, layout.offset(value));
-    uint8_t* data = gpu.buffer.as<uint8_t>() + layout.offset(value);
-    for (int64_t done = std::ssize(start); done < value.bytes(); done *= 2) {
-      kernels::check(
-          cudaMemcpy(data + done, data, std::min(done, value.bytes() - done), cudaMemcpyDefault),
-          "filling");
-    }
-  }
-  for (const Op& op : preparations_) gpu.launch(op, nullptr);
-  for (const Op& op : ops_) gpu.launch(op, nullptr);
-  const double ms = kernels::median_milliseconds([&] { gpu.launch(ops_.back(), nullptr); }, 0.002);
-  fmt::print("{:<52} {:8.1f} us {:6.0f} GB/s\n", name, 1000 * ms,
-             cost_of(ops_.back()).bytes / ms / 1e6);
 }
 
 void GpuOps::SetUp() {

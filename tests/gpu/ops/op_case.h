@@ -1,14 +1,15 @@
 #pragma once
 
+#include <fmt/core.h>
 #include <gtest/gtest.h>
 
 #include <functional>
 
-#include "graph/graph.h"
+#include "compile/graph.h"
 
 namespace stoker {
 
-// A few ops and their tensors, to be run on the GPU and by the CPU backend in f32.
+// A few hand-written kernels and their tensors, to be run on the GPU and by the CPU backend in f32.
 class OpCase {
  public:
   using Fill = std::function<float(int64_t index)>;
@@ -29,11 +30,7 @@ class OpCase {
   };
   Fp8Values fp8(int64_t rows, int64_t cols, const Copies& copies);
 
-  // Runs on the CPU alone, to make inputs that belong together.
-  void prepare(Op op) { preparations_.push_back(std::move(op)); }
-  // Runs last, on the CPU alone, for results that only the GPU's kernel writes.
-  void also_expect(Op op) { expectations_.push_back(std::move(op)); }
-  void add(Op op) { ops_.push_back(std::move(op)); }
+  void add(KernelOp op) { ops_.push_back(std::move(op)); }
 
   // Beyond its format's rounding, each element may be off by this share of its tensor's root mean
   // square. Raise it only where the GPU rounds an intermediate value.
@@ -43,14 +40,17 @@ class OpCase {
   // graph, gives the same bits.
   void check() const;
 
-  // Prints the last op's time and bandwidth.
-  void time(const std::string& name) const;
-
  private:
   Graph tensors_{DType::bf16};
   std::vector<Fill> fills_;
-  std::vector<Op> preparations_, ops_, expectations_;
+  std::vector<KernelOp> ops_;
 };
+
+#define CHECK_CASE(test, ...)                            \
+  {                                                      \
+    SCOPED_TRACE(#test ": " + fmt::format(__VA_ARGS__)); \
+    (test).check();                                      \
+  }
 
 class GpuOps : public testing::Test {
  protected:

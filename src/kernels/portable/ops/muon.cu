@@ -3,7 +3,7 @@
 // a multiple of 8. A "line" is what has a variance: a row when rows >= cols, else a column.
 #include <algorithm>
 
-#include "kernels/portable/ops/optimizers.h"
+#include "kernels/portable/ops/muon.h"
 #include "kernels/portable/ops/reduce.cuh"
 #include "kernels/vendor/cublas.h"
 

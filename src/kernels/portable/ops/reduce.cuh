@@ -85,36 +85,4 @@ __device__ inline Floats sum_down_block(Floats value) {
   return value;
 }
 
-// The smallest group of lanes, a power of two, that has one for each of `items`.
-inline int lanes_for(int64_t items) { return std::bit_ceil(static_cast<unsigned>(items)); }
-
-template <typename Source>
-__global__ void __launch_bounds__(kThreads)
-    column_partials_kernel(Source source, int64_t rows, int64_t cols, float* partials) {
-  const int col = thread_index() * kPack;
-  const int64_t stride = gridDim.y * blockDim.y;
-  Floats total;
-  if (col < cols) {
-#pragma unroll 8
-    for (int64_t row = blockIdx.y * blockDim.y + threadIdx.y; row < rows; row += stride) {
-      total += source(row, col);
-    }
-  }
-  total = sum_down_block(total);
-  if (threadIdx.y == 0 && col < cols) store_f32(partials + blockIdx.y * cols + col, total);
-}
-
-// total[c] += the sum of column c in the matrix whose packs are source(row, col).
-template <typename Source>
-void add_column_sums(Source source, int64_t rows, Tensor total, Tensor workspace,
-                     cudaStream_t stream) {
-  const int64_t cols = total.size();
-  const int lanes = std::min(lanes_for(cols / kPack), kWarp);
-  const int64_t slices = column_sum_slices(rows, cols);
-  const dim3 grid(ceil_div(cols, lanes * kPack), slices);
-  column_partials_kernel<<<grid, dim3(lanes, kThreads / lanes), 0, stream>>>(source, rows, cols,
-                                                                             workspace.as<float>());
-  add_partials({{workspace.as<float>(), total}}, slices, stream);
-}
-
 }  // namespace stoker::kernels

@@ -1,5 +1,3 @@
-#include <cuda_fp8.h>
-
 #include <algorithm>
 
 #include "kernels/portable/ops/reduce.cuh"
@@ -7,7 +5,6 @@
 namespace stoker::kernels {
 namespace {
 
-constexpr int kMostTotals = 8;
 constexpr int kPartialColumns = 8;  // one 32-byte sector
 constexpr int kPartialThreads = 512;
 
@@ -17,10 +14,10 @@ struct PartialsList {
 
 // A block takes eight columns of one total. Bound by latency, so it spreads them widely.
 __global__ void __launch_bounds__(kPartialThreads)
-    add_partials_kernel(const __grid_constant__ PartialsList list, int count) {
+    add_partials_kernel(const __grid_constant__ PartialsList list) {
   constexpr int kRows = kPartialThreads / kPartialColumns;
   __shared__ float sums[kPartialColumns][kRows + 1];
-  const auto& [parts, total] = list.totals[blockIdx.y];
+  const auto& [parts, count, total] = list.totals[blockIdx.y];
   const int64_t cols = total.size();
   const int first = blockIdx.x * kPartialColumns;
   if (first >= cols) return;
@@ -54,71 +51,37 @@ __global__ void sum_kernel(Tensor x, bool squares, float* partials) {
   if (threadIdx.x == 0) partials[blockIdx.x] = total;
 }
 
-struct MatrixPacks {
-  Tensor x;
-  __device__ Floats operator()(int64_t row, int col) const { return load(x, row * x.cols + col); }
-};
-
-template <__nv_fp8_interpretation_t kFormat>
-struct Fp8Packs {
-  Tensor x;
-  const Fp8Scale* scale;
-  __device__ Floats operator()(int64_t row, int col) const {
-    const auto bytes = *reinterpret_cast<const uint64_t*>(x.as<uint8_t>() + row * x.cols + col);
-    Floats values;
-#pragma unroll
-    for (int i = 0; i < kPack; i += 2) {
-      const __half2 pair = __nv_cvt_fp8x2_to_halfraw2(bytes >> 8 * i, kFormat);
-      values[i] = pair.x;
-      values[i + 1] = pair.y;
-    }
-    return values * scale->scale;
-  }
-};
+bool overlap(const Tensor& a, const Tensor& b) {
+  return a.as<float>() < b.as<float>() + b.size() && b.as<float>() < a.as<float>() + a.size();
+}
 
 }  // namespace
 
-void add_partials(std::initializer_list<Partials> all, int64_t count, cudaStream_t stream) {
-  PartialsList list{};
-  int totals = 0;
-  int64_t widest = 0;
-  for (const Partials& partials : all) {
-    if (!partials.total) continue;
-    list.totals[totals++] = partials;
-    widest = std::max(widest, partials.total.size());
+void add_partials(std::span<const Partials> all, cudaStream_t stream) {
+  if (all.empty()) return;
+  // Two sums that go to the same weights would race.
+  for (size_t count = 1; count < all.size(); ++count) {
+    const auto meets = [&](const Partials& other) {
+      return overlap(other.total, all[count].total);
+    };
+    if (std::ranges::none_of(all.first(count), meets)) continue;
+    add_partials(all.first(count), stream);
+    return add_partials(all.subspan(count), stream);
   }
-  if (totals == 0) return;
-  const dim3 grid(ceil_div(widest, kPartialColumns), totals);
-  add_partials_kernel<<<grid, kPartialThreads, 0, stream>>>(list, count);
+  PartialsList list{};
+  std::ranges::copy(all, list.totals);
+  int64_t widest = 0;
+  for (const Partials& partials : all) widest = std::max(widest, partials.total.size());
+  const dim3 grid(ceil_div(widest, kPartialColumns), all.size());
+  add_partials_kernel<<<grid, kPartialThreads, 0, stream>>>(list);
   check_launch("add_partials");
 }
 
 void sum(Tensor x, bool squares, Tensor total, Tensor workspace, cudaStream_t stream) {
   const int64_t blocks = std::clamp<int64_t>(blocks_for_packs(x.size()), 1, kMostPartials / 2);
   sum_kernel<<<blocks, kThreads, 0, stream>>>(x, squares, workspace.as<float>());
-  add_partials({{workspace.as<float>(), total}}, blocks, stream);
-}
-
-void column_sum(Tensor x, const Fp8Scale* scale, Tensor total, Tensor workspace,
-                cudaStream_t stream) {
-  const auto add = [&](auto source) { add_column_sums(source, x.rows, total, workspace, stream); };
-  if (x.dtype == DType::e4m3) {
-    add(Fp8Packs<__NV_E4M3>{x, scale});
-  } else if (x.dtype == DType::e5m2) {
-    add(Fp8Packs<__NV_E5M2>{x, scale});
-  } else {
-    add(MatrixPacks{x});
-  }
-}
-
-int64_t column_sum_slices(int64_t rows, int64_t cols) {
-  constexpr int64_t kBlocks = 768;  // all resident at once on a large card
-  const int64_t slices = std::min(kBlocks / ceil_div(cols, kWarpColumns), ceil_div(rows, 64));
-  return std::max<int64_t>(slices, 1);
-}
-
-int64_t column_sum_workspace_bytes(int64_t rows, int64_t cols) {
-  return column_sum_slices(rows, cols) * cols * sizeof(float);
+  const Partials partials{workspace.as<float>(), static_cast<int>(blocks), total};
+  add_partials({&partials, 1}, stream);
 }
 
 }  // namespace stoker::kernels

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <initializer_list>
+#include <span>
 
 #include "core/tensor.h"
 #include "kernels/launch.h"
@@ -14,20 +14,26 @@ inline constexpr int64_t kMostPartials = 2048;
 
 struct Partials {
   const float* parts;  // (count, total.size())
-  Tensor total;        // f32, added to; skipped when absent
+  int count;
+  Tensor total;  // f32, added to
 };
 
-// The second kernel, for up to eight totals.
-void add_partials(std::initializer_list<Partials> all, int64_t count, cudaStream_t stream);
+// The second kernel.
+inline constexpr int kMostTotals = 8;
+void add_partials(std::span<const Partials> all, cudaStream_t stream);
 
 // total += the sum of f32 x, or of its squares
 void sum(Tensor x, bool squares, Tensor total, Tensor workspace, cudaStream_t stream);
 inline constexpr int64_t kSumWorkspaceBytes = kMostPartials * sizeof(float);
 
-// total[c] += the sum of column c of x, which is bf16, or FP8 with a scale. x may be the wider.
-void column_sum(Tensor x, const Fp8Scale* scale, Tensor total, Tensor workspace,
-                cudaStream_t stream);
-int64_t column_sum_slices(int64_t rows, int64_t cols);
-int64_t column_sum_workspace_bytes(int64_t rows, int64_t cols);
+// Finishes a generated kernel's scatter. Each chunk of its sorted rows has set aside, in a row of
+// `carried`, its part of a run that began in an earlier chunk, and in `keys` that run's index or
+// -1.
+void add_carried(const float* carried, const int32_t* keys, int chunks, Tensor table,
+                 cudaStream_t stream);
+
+// op::Scan defines it. x and out are each f32 or bf16.
+void scan(Tensor x, Tensor out, int64_t length, bool takes_max, bool backwards,
+          cudaStream_t stream);
 
 }  // namespace stoker::kernels

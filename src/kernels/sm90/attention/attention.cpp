@@ -24,22 +24,11 @@ const char* unsupported(const AttentionShape& shape) {
   return nullptr;
 }
 
-bool fuses_rotation(const AttentionShape& shape) { return shape.head_size == 128; }
+bool takes_ending(const AttentionShape& shape) { return shape.head_size == 128; }
 
 void require_runnable(const AttentionForward& pass) {
   if (const char* reason = unsupported(pass.shape)) fail_run("hopper attention: {}", reason);
   if (!(pass.scale > 0)) fail_run("hopper attention: the scale, {}, must be positive", pass.scale);
-}
-
-void require_fusable(const AttentionBackward& pass) {
-  const int64_t widest_row = std::max({pass.forward.q.position_stride, pass.d_q.position_stride,
-                                       pass.d_k.position_stride, pass.fp8.plain.cols});
-  if (!pass.rotary_table || !fuses_rotation(pass.forward.shape) || widest_row > kMostCounted ||
-      (pass.fp8 && (pass.fp8.transposed || pass.fp8.plain.dtype != DType::e5m2))) {
-    fail_run(
-        "hopper attention: a fused rotation needs head size 128 and rows of at most 2^28 "
-        "values, and FP8 gradients are plain e5m2 after a rotation");
-  }
 }
 
 }  // namespace
@@ -59,10 +48,9 @@ const AttentionKernel& hopper_attention() {
       .backward =
           [](const AttentionBackward& pass, cudaStream_t stream) {
             require_runnable(pass.forward);
-            if (pass.rotary_table || pass.fp8) require_fusable(pass);
             hopper::attention_backward(pass, stream);
           },
-      .fuses_rotation = fuses_rotation,
+      .takes_ending = takes_ending,
       .takes_out_dots = true,
   };
   return kernel;

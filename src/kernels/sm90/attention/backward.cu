@@ -1,19 +1,13 @@
-// Attention's backward pass. A persistent block takes tiles of 128 keys, and each step meets one
-// tile of queries: 64 at head size 128, and 128 at head size 64. backward_plan.cuh gives the order.
-//   warpgroup 0:      one warp draws tiles and loads them with TMA; two carry dQ to global memory
-//   warpgroup 1:      dQ, from the scores' gradients in shared memory
-//   warpgroups 2, 3:  64 keys each: scores, their gradients, and dK and dV, which stay in registers
-//                     through all the heads of a group
-// The three that multiply meet only at double buffers, so each one's arithmetic runs under the
-// others' products. The bandwidth of shared memory bounds a step.
-#include "kernels/sm90/attention/backward_keys.cuh"
-#include "kernels/sm90/attention/backward_queries.cuh"
+#include <bit>
+#include <cmath>
+
+#include "kernels/sm90/attention/backward_kernel.cuh"
+#include "kernels/sm90/attention/launching.cuh"
 #include "kernels/sm90/attention/passes.h"
 
 namespace stoker::kernels::hopper {
 namespace {
 
-constexpr int kThreads = 4 * kWarpgroup;
 constexpr int kStatisticsThreads = 256;
 
 __device__ const uint4* packs_of(const HeadTensor& tensor, Place at) {
@@ -85,105 +79,42 @@ __global__ void __launch_bounds__(kStatisticsThreads)
   }
 }
 
-// Run by one whole warp, so that its state can live in uniform registers.
-template <int kHeadSize, Ending kEnding>
-__device__ __forceinline__ void load_tiles(const BackwardArguments& args,
-                                           BackwardStorage<kHeadSize>& shared) {
-  using Storage = BackwardStorage<kHeadSize>;
-  constexpr int kRows = Storage::kRows;
-  using Statistics = QueryStatistics<kRows>;
-  const BackwardPlan& plan = args.plan;
-  RingCursor<2> stage;
-  for (RingCursor<2> drawn;; drawn.advance()) {
-    drawn.wait_empty(shared.tile_handover);
-    if (elect_one()) shared.tile[drawn.slot] = plan.draw(args.ticket_counter);
-    __syncwarp();
-    const KeyTile& tile = shared.tile[drawn.slot];
-    const uint32_t tile_full = shared.tile_handover[drawn.slot].full();
-    if (warp_uniform(tile.unit) < 0) {
-      if (elect_one()) mbarrier_arrive(tile_full);
-      return;
-    }
-    const Place keys = {warp_uniform(tile.key), warp_uniform(tile.kv_head),
-                        warp_uniform(tile.batch)};
-    const auto load_keys = [&](unsigned char* to, const TensorMap& map, uint32_t full) {
-      mbarrier_arrive_expect(full, Storage::kKeyBytes);
-      load_tile<kKeyTile, kHeadSize>(shared_offset(to), map, full, keys, Eviction::first);
-    };
-    if (elect_one()) {
-      load_keys(shared.k[drawn.slot], args.k, tile_full);
-      prefetch_tile<kHeadSize>(args.v, keys);
-    }
-
-    bool has_values = false;
-    plan.for_each_step<kRows>(keys.position, [&](int query, int group_head) {
-      const Place at = {query, keys.head * plan.sizes.group + group_head, keys.batch};
-      const int index = (at.batch * plan.sizes.heads + at.head) * plan.query_tiles + query / kRows;
-      stage.wait_empty(shared.query_handover);
-      if (elect_one()) {
-        const uint32_t full = shared.query_handover[stage.slot].full();
-        mbarrier_arrive_expect(full, 2 * Storage::kQueryBytes + sizeof(Statistics));
-        load_tile<kRows, kHeadSize>(shared_offset(shared.q[stage.slot]), args.q, full, at);
-        load_tile<kRows, kHeadSize>(shared_offset(shared.d_out[stage.slot]), args.d_out, full, at);
-        load_item<sizeof(Statistics)>(shared_offset(&shared.statistics[stage.slot]),
-                                      args.statistics, full, index);
-      }
-      // Two stages hide a trip to L2 but not one to DRAM, which a query tile's first reader takes.
-      const int next = query - kRows;
-      if (next >= keys.position && plan.first_contributor(next) == keys.position && elect_one()) {
-        prefetch_tile<kHeadSize>(args.q, {next, at.head, at.batch});
-        prefetch_tile<kHeadSize>(args.d_out, {next, at.head, at.batch});
-        prefetch_item<sizeof(Statistics)>(args.statistics, index - 1);
-      }
-      if (kEnding != Ending::plain && query < keys.position + kKeyTile && args.head_rstd) {
-        prefetch_rstd<kRows>(args, at);
-        prefetch_rstd<kRows>(args, {query, plan.sizes.heads + keys.head, keys.batch});
-      }
-      if (!has_values) {
-        // The step before this one was the old tile's last. It is done with V once it has handed
-        // over the scores' gradients.
-        mbarrier_wait(shared.d_scores_handover[stage.slot ^ 1].full(), stage.lap ^ stage.slot ^ 1);
-        if (elect_one()) load_keys(shared.v, args.v, shared_offset(&shared.v_full));
-        has_values = true;
-      }
-      stage.advance();
-    });
-  }
+template <int kHeadSize>
+__global__ void __launch_bounds__(kBackwardThreads, 1)
+    attention_backward_kernel(const __grid_constant__ BackwardArguments args) {
+  run_backward<kHeadSize, NoEnding>(args);
 }
 
-template <int kHeadSize, Ending kEnding>
-__global__ void __launch_bounds__(kThreads, 1)
-    attention_backward_kernel(const __grid_constant__ BackwardArguments args) {
-  using Storage = BackwardStorage<kHeadSize>;
-  auto& shared = shared_storage<Storage>();
-  if (threadIdx.x == 0) {
-    for (int i = 0; i < 2; ++i) {
-      shared.tile_handover[i].init(1, (Storage::kKeyWarps + 4 + kHalves) * kWarpThreads);
-      shared.query_handover[i].init(1, Storage::kKeyWarps);
-      shared.d_scores_handover[i].init(Storage::kKeyWarps, 4);
-      shared.d_q_handover[i].init(4, 1);
-    }
-    mbarrier_init(shared_offset(&shared.v_full), 1);
-    if (kEnding == Ending::rotated_fp8) shared.inverse_fp8_scale = 1 / args.fp8.scale->scale;
-    fence_mbarrier_init();
-  }
-  __syncthreads();
+inline TensorMap make_array_map(const void* data, int64_t bytes, int item_bytes) {
+  return make_tensor_map(
+      data, 1,
+      {{kLineBytes, 1, kLineBytes}, {bytes / kLineBytes, kLineBytes, item_bytes / kLineBytes}}, 0);
+}
 
-  const int warp = warp_uniform(threadIdx.x / 32);
-  if (warp < 4) {
-    shrink_registers<32>();
-    if (warp == 0) {
-      load_tiles<kHeadSize, kEnding>(args, shared);
-    } else if (warp <= kHalves) {
-      carry_query_gradients<kHeadSize, kEnding>(args, shared, warp - 1);
-    }
-  } else if (warp < 8) {
-    shrink_registers<64>();
-    compute_query_gradients<kHeadSize, kEnding>(args, shared, warp - 4);
-  } else {
-    grow_registers<208>();
-    KeyGradients<kHeadSize, kEnding>(args, shared, warp - 8).run();
-  }
+BackwardPlan plan_of(const AttentionShape& shape) {
+  BackwardPlan plan{sizes_of(shape)};
+  // The plan sizes the workspace, so it cannot ask the card. Other counts only cost a little
+  // time.
+  constexpr int kBlocks = 132;
+  const int steps_between_starts = 2;
+  const int rows = query_tile_rows(shape.head_size);
+  plan.query_tiles = ceil_div(plan.sizes.length, rows);
+  plan.key_tiles = ceil_div(plan.sizes.length, kKeyTile);
+  plan.units = plan.sizes.batch * plan.sizes.kv_heads;
+  // With a narrow window, neighbouring tiles share queries only if they go head by head.
+  plan.inner_heads = plan.sizes.window < plan.sizes.length / 4 ? 1 : plan.sizes.group;
+
+  const double reach =
+      plan.sizes.window * (1 - 0.5 * plan.sizes.window / plan.sizes.length) + 0.5 * kKeyTile;
+  const double steps = reach / rows * plan.sizes.group;
+  const double wanted = 1.4 * steps_between_starts * kBlocks / steps;
+  // More lanes wait less and crowd L2 more. Rounding down wins, except where there are very few.
+  const int rounded = wanted < 4 ? std::lround(wanted) : std::bit_floor<unsigned>(wanted);
+  plan.lanes = std::clamp(rounded, 1, plan.units);
+  plan.slots = std::min<int64_t>(
+      plan.units, plan.lanes * (1 + ceil_div(kBlocks, int64_t{plan.lanes} * plan.key_tiles)));
+  plan.tickets = (ceil_div(plan.units, plan.lanes) + 1) * plan.key_tiles * plan.lanes;
+  return plan;
 }
 
 // Byte offsets of the workspace's parts, after the sums.
@@ -198,18 +129,17 @@ struct Workspace {
   }
 };
 
-template <int kHeadSize, Ending kEnding>
+template <int kHeadSize>
 void launch(const AttentionBackward& pass, cudaStream_t stream) {
   constexpr int kRows = query_tile_rows(kHeadSize);
   const AttentionForward& forward = pass.forward;
   const AttentionShape& shape = forward.shape;
-  const BackwardPlan plan(shape);
+  const BackwardPlan plan = plan_of(shape);
   const Workspace parts(shape, plan);
   char* workspace = static_cast<char*>(pass.workspace);
   int* counters = reinterpret_cast<int*>(workspace + parts.counters);
-  // An FP8 copy lets the bf16 results be absent.
   const auto result_map = [&](const HeadTensor& result, int64_t heads) {
-    if (kEnding == Ending::rotated_fp8 && result.data == nullptr) return TensorMap{};
+    if (result.data == nullptr) return TensorMap{};
     return make_head_map(result, shape, heads, kWarpRows);
   };
   const BackwardArguments args = {
@@ -229,13 +159,7 @@ void launch(const AttentionBackward& pass, cudaStream_t stream) {
       .sums = reinterpret_cast<float*>(workspace),
       .turns = counters,
       .ticket_counter = counters + plan.sum_halves(),
-      .q_rows = forward.q,
-      .d_q_rows = pass.d_q,
-      .d_k_rows = pass.d_k,
-      .rotary_table = pass.rotary_table,
-      .head_rstd = pass.head_rstd,
-      .fp8 = pass.fp8,
-      .wants_d_v = pass.d_v.data != nullptr,
+      .body = pass.ending ? *pass.ending_arguments : BodyArguments{},
   };
   const auto gather = pass.out_dots ? attention_statistics_kernel<kHeadSize, true>
                                     : attention_statistics_kernel<kHeadSize, false>;
@@ -243,23 +167,21 @@ void launch(const AttentionBackward& pass, cudaStream_t stream) {
   gather<<<shape.batch * shape.heads * plan.query_tiles, threads, 0, stream>>>(
       pass, plan, workspace + parts.statistics, counters, plan.sum_halves() + 1);
   check_launch("hopper attention statistics");
-  launch_persistent<BackwardStorage<kHeadSize>>(
-      attention_backward_kernel<kHeadSize, kEnding>,
-      std::min(plan.units * plan.key_tiles, multiprocessor_count()), kThreads, args, stream,
-      "hopper attention backward");
+  const int blocks = std::min(plan.units * plan.key_tiles, multiprocessor_count());
+  if (pass.ending) return pass.ending->launch(blocks, kBackwardThreads, &args, stream);
+  launch_persistent<BackwardStorage<kHeadSize>>(attention_backward_kernel<kHeadSize>, blocks,
+                                                kBackwardThreads, args, stream,
+                                                "hopper attention backward");
 }
 
 }  // namespace
 
 int64_t attention_workspace_bytes(const AttentionShape& shape) {
-  return Workspace(shape, BackwardPlan(shape)).bytes;
+  return Workspace(shape, plan_of(shape)).bytes;
 }
 
 void attention_backward(const AttentionBackward& pass, cudaStream_t stream) {
-  if (pass.forward.shape.head_size == 64) return launch<64, Ending::plain>(pass, stream);
-  if (pass.rotary_table == nullptr) return launch<128, Ending::plain>(pass, stream);
-  if (!pass.fp8) return launch<128, Ending::rotated>(pass, stream);
-  launch<128, Ending::rotated_fp8>(pass, stream);
+  pass.forward.shape.head_size == 64 ? launch<64>(pass, stream) : launch<128>(pass, stream);
 }
 
 }  // namespace stoker::kernels::hopper

@@ -1,12 +1,12 @@
 #pragma once
 
-#include "kernels/sm90/attention/backward_rotary.cuh"
+#include "kernels/sm90/attention/backward_ending.cuh"
 
 namespace stoker::kernels::hopper {
 
 // One warp of the two warpgroups that own 64 keys each. Scores are transposed here, a row for each
 // key, so that the weights and their gradients feed the next products straight from registers.
-template <int kHeadSize, Ending kEnding>
+template <int kHeadSize, typename Ending>
 class KeyGradients {
   using Storage = BackwardStorage<kHeadSize>;
   static constexpr int kRows = Storage::kRows;
@@ -30,10 +30,10 @@ class KeyGradients {
 
       // The results leave through the last step's stage, which only the next tile's second needs.
       const Place at = {key + warp_ * kWarpRows, tile.kv_head, tile.batch};
-      if constexpr (kEnding == Ending::plain) {
+      if constexpr (!Ending::kTakesKeys && !Ending::kTakesValues) {
         finish_plain(at);
       } else {
-        finish_rotated(at);
+        finish_with_ending(at);
       }
       stage_.advance();
       holds_old_stage_ = true;
@@ -70,21 +70,29 @@ class KeyGradients {
                         args_.scale);
   }
 
-  __device__ __forceinline__ void finish_rotated(Place at) {
+  // An ending starts its loads, and only then asks for its rows.
+  __device__ __forceinline__ void finish_with_ending(Place at) {
     const uint32_t staging = shared_offset(staging_memory());
-    RowFinisher<HeadKind::key, kEnding> finisher(args_, at, shared_.inverse_fp8_scale);
-    wait_for_other_warps();
     const StagedRows staged = {staging_memory(), staging_memory() + kWarpPanelBytes};
-    stage_results(staging, d_k_, args_.scale, args_.scale);
-    const unsigned char* keys = keys_ + warp_ * kWarpPanelBytes;
-    finisher.template rotate_back<4>(staged, StagedRows{keys, keys + kKeyTile * kPanelRowBytes});
-
-    stage_results(staging, d_v_, 1, 1);
-    if (kEnding == Ending::rotated || args_.wants_d_v) {
-      store_staged<kHeadSize>(args_.d_v, at, staging);
+    const LaneRows rows(args_.plan.sizes, at);
+    if constexpr (Ending::kTakesKeys) {
+      const unsigned char* keys = keys_ + warp_ * kWarpPanelBytes;
+      Ending::keys(args_.body, rows, StagedRows{keys, keys + kKeyTile * kPanelRowBytes}, [&] {
+        wait_for_other_warps();
+        stage_results(staging, d_k_, args_.scale, args_.scale);
+        return staged;
+      });
+    } else {
+      wait_for_other_warps();
+      store_rows(args_.d_k, at, staging, d_k_, args_.scale, args_.scale);
     }
-    if constexpr (kEnding == Ending::rotated_fp8) {
-      RowFinisher<HeadKind::value, kEnding>(args_, at, shared_.inverse_fp8_scale).copy(staged);
+    if constexpr (Ending::kTakesValues) {
+      Ending::values(args_.body, rows, staged, [&] {
+        stage_results(staging, d_v_, 1, 1);
+        return staged;
+      });
+    } else {
+      store_rows(args_.d_v, at, staging, d_v_, 1, 1);
     }
   }
 
@@ -179,7 +187,7 @@ class KeyGradients {
       const int down = i / 2 % 2 * 8;
       const bool future = diagonal > i / 4 * 8 + i % 2 - down;
       const bool too_early = upper_key + down < of_column(statistics.first_key, i);
-      if (future | too_early) scores[i] = -INFINITY;
+      if (future | too_early) scores[i] = -__int_as_float(0x7f800000);
     }
   }
 

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <bit>
-#include <cmath>
-
 #include "core/arithmetic.h"
 #include "kernels/sm90/attention/tiles.cuh"
 
@@ -51,28 +48,6 @@ struct BackwardPlan {
   int slots;        // units whose sums exist at once; unit u uses those of u % slots
   int inner_heads;  // how many heads of a group share a pass over the query tiles
   int tickets;
-
-  explicit BackwardPlan(const AttentionShape& shape) : sizes(shape) {
-    // The plan sizes the workspace, so it cannot ask the card. Other counts only cost a little
-    // time.
-    constexpr int kBlocks = 132;
-    const int steps_between_starts = 2;
-    const int rows = query_tile_rows(shape.head_size);
-    query_tiles = ceil_div(sizes.length, rows);
-    key_tiles = ceil_div(sizes.length, kKeyTile);
-    units = sizes.batch * sizes.kv_heads;
-    // With a narrow window, neighbouring tiles share queries only if they go head by head.
-    inner_heads = sizes.window < sizes.length / 4 ? 1 : sizes.group;
-
-    const double reach = sizes.window * (1 - 0.5 * sizes.window / sizes.length) + 0.5 * kKeyTile;
-    const double steps = reach / rows * sizes.group;
-    const double wanted = 1.4 * steps_between_starts * kBlocks / steps;
-    // More lanes wait less and crowd L2 more. Rounding down wins, except where there are very few.
-    const int rounded = wanted < 4 ? std::lround(wanted) : std::bit_floor<unsigned>(wanted);
-    lanes = std::clamp(rounded, 1, units);
-    slots = std::min<int64_t>(units, lanes * (1 + ceil_div(kBlocks, int64_t{lanes} * key_tiles)));
-    tickets = (ceil_div(units, lanes) + 1) * key_tiles * lanes;
-  }
 
   int64_t sum_halves() const { return int64_t{slots} * sizes.group * query_tiles * kHalves; }
 
@@ -123,12 +98,6 @@ struct BackwardPlan {
 // would do, but racecheck takes that for a write by the thread that starts it (see warp_arrive).
 inline constexpr int kLineBytes = 256;
 
-inline TensorMap make_array_map(const void* data, int64_t bytes, int item_bytes) {
-  return make_tensor_map(
-      data, 1,
-      {{kLineBytes, 1, kLineBytes}, {bytes / kLineBytes, kLineBytes, item_bytes / kLineBytes}}, 0);
-}
-
 template <int kItemBytes>
 __device__ __forceinline__ void load_item(uint32_t to, const TensorMap& map, uint32_t barrier,
                                           int index) {
@@ -141,9 +110,6 @@ __device__ __forceinline__ void prefetch_item(const TensorMap& map, int index) {
   tma_prefetch(map, 0, index * (kItemBytes / kLineBytes));
 }
 
-// What becomes of dQ and dK once they are summed. The rotated endings need head size 128.
-enum class Ending { plain, rotated, rotated_fp8 };
-
 struct BackwardArguments {
   TensorMap q, k, v, d_out, d_q, d_k, d_v;
   TensorMap statistics;  // QueryStatistics of (batch, head, query tile)
@@ -155,12 +121,7 @@ struct BackwardArguments {
   int* turns;   // a counter for each of those halves
   int* ticket_counter;
 
-  // For the rotated endings, which write dQ and dK without TMA.
-  HeadTensor q_rows, d_q_rows, d_k_rows;
-  const float* rotary_table;
-  const float* head_rstd;
-  Fp8Output fp8;
-  bool wants_d_v;  // in bf16 beside the FP8
+  BodyArguments body;  // of the ending
 };
 
 // A block's shared memory. Steps alternate between two stages, and tiles between two places for K,
@@ -186,7 +147,6 @@ struct BackwardStorage {
   Handover d_scores_handover[2];
   Handover d_q_handover[kHalves];
   uint64_t v_full;
-  float inverse_fp8_scale;
 
   // Where a key warp stages its dK and dV: its eighth of the stage of the tile's last step.
   __device__ unsigned char* staging(uint32_t stage, int warp) {
@@ -196,12 +156,13 @@ struct BackwardStorage {
   // Calls work(tile, its place) for each tile that the block draws. The whole warp calls this.
   template <typename Work>
   __device__ __forceinline__ void for_each_tile(Work work) {
-    for (RingCursor<2> cursor;; cursor.advance()) {
-      cursor.wait_full(tile_handover);
-      const KeyTile& drawn = tile[cursor.slot];
+    // A RingCursor would take a second register, which dQ's warps lack.
+    for (uint32_t count = 0;; ++count) {
+      mbarrier_wait(tile_handover[count % 2].full(), count / 2 % 2);
+      const KeyTile& drawn = tile[count % 2];
       if (warp_uniform(drawn.unit) < 0) return;
-      work(drawn, cursor.slot);
-      mbarrier_arrive(tile_handover[cursor.slot].empty());
+      work(drawn, count % 2);
+      mbarrier_arrive(tile_handover[count % 2].empty());
     }
   }
 };

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/sm90/attention/backward_rotary.cuh"
+#include "kernels/sm90/attention/backward_ending.cuh"
 
 // The backward pass's dQ: a warpgroup computes each step's part, and two warps carry it away.
 namespace stoker::kernels::hopper {
@@ -38,32 +38,32 @@ __device__ __forceinline__ void stage_query_gradient(float (&d_q)[32], float4* b
   stage_rows<kWarpRows>(shared_offset(buffer), packed);
 }
 
-// Takes a warp's finished rows of both halves on through the rotation's gradient, and gives up the
+// Takes a warp's finished rows of both halves on through the ending, and gives up the
 // buffers. The rows fit in the second, so the next step's sum can come into the first meanwhile.
-template <Ending kEnding>
+template <typename Ending>
 __device__ __forceinline__ void finish_queries(const BackwardArguments& args,
                                                BackwardStorage<128>& shared, int warp, Place at) {
   constexpr int kPanelItems = kWarpPanelBytes / sizeof(float4);
   float4* rows = shared.d_q[1][warp];
+  const uint32_t lane = fresh_lane_index();
   __syncwarp();
 #pragma unroll
   for (int i = 0; i < kPanelItems; i += kWarpThreads) {
-    rows[kPanelItems + i + lane_index()] = shared.d_q[0][warp][i + lane_index()];
+    rows[kPanelItems + i + lane] = shared.d_q[0][warp][i + lane];
   }
   fence_async_shared();
   warp_arrive(shared.d_q_handover[0].full());
 
   if (at.position < args.plan.sizes.length) {
-    RowFinisher<HeadKind::query, kEnding> finisher(args, at, shared.inverse_fp8_scale);
     const auto* second_panel = reinterpret_cast<const unsigned char*>(rows);
-    finisher.template rotate_back<2>({second_panel + kWarpPanelBytes, second_panel},
-                                     [&](int round) { return finisher.queries(round); });
+    const StagedRows staged = {second_panel + kWarpPanelBytes, second_panel};
+    Ending::queries(args.body, LaneRows(args.plan.sizes, at), staged, [&] { return staged; });
   }
   warp_arrive(shared.d_q_handover[1].full());
 }
 
 // The halves split the channels at head size 128, and the queries at head size 64.
-template <int kHeadSize, Ending kEnding>
+template <int kHeadSize, typename Ending>
 __device__ __forceinline__ void compute_query_gradients(const BackwardArguments& args,
                                                         BackwardStorage<kHeadSize>& shared,
                                                         int warp) {
@@ -73,7 +73,7 @@ __device__ __forceinline__ void compute_query_gradients(const BackwardArguments&
   shared.for_each_tile([&](const KeyTile& tile, uint32_t place) {
     const int key = warp_uniform(tile.key);
     args.plan.for_each_step<kRows>(key, [&](int query, [[maybe_unused]] int head) {
-      const bool rotates = kEnding != Ending::plain && Contribution(args.plan, key, query).last;
+      const bool ends = Ending::kTakesQueries && Contribution(args.plan, key, query).last;
       stage.wait_full(shared.d_scores_handover);
 #pragma unroll 1
       for (int half = 0; half < kHalves; ++half) {
@@ -96,11 +96,11 @@ __device__ __forceinline__ void compute_query_gradients(const BackwardArguments&
         // The carrier arrives at `empty` before every step, the first included.
         mbarrier_wait(shared.d_q_handover[half].empty(), stage.slot);
         stage_query_gradient(d_q, shared.d_q[half][warp], {args.plan, key, query}, args.scale);
-        if (!rotates) warp_arrive(shared.d_q_handover[half].full());
+        if (!ends) warp_arrive(shared.d_q_handover[half].full());
       }
-      if constexpr (kEnding != Ending::plain) {
-        if (rotates) {
-          finish_queries<kEnding>(
+      if constexpr (Ending::kTakesQueries) {
+        if (ends) {
+          finish_queries<Ending>(
               args, shared, warp,
               {query + warp * kWarpRows, tile.kv_head * args.plan.sizes.group + head, tile.batch});
         }
@@ -132,7 +132,7 @@ __device__ __forceinline__ void give_turn_after_reading(int* counter, int turn) 
 // adding and giving the turn away are three trips to L2, which in a row take longer than a step.
 // So a step looks for its turn while the last step's addition is on its way, and the buffer is
 // filled again while that step's turn is given away.
-template <int kHeadSize, Ending kEnding>
+template <int kHeadSize, typename Ending>
 __device__ __forceinline__ void carry_query_gradients(const BackwardArguments& args,
                                                       BackwardStorage<kHeadSize>& shared,
                                                       int half) {
@@ -179,7 +179,7 @@ __device__ __forceinline__ void carry_query_gradients(const BackwardArguments& a
         if (contribution.last) {
           // The sum has been read, so the slot's next unit may overwrite it.
           if (reads_sum) give_turn_after_reading(args.turns + index, turn + 1);
-          if constexpr (kEnding == Ending::plain) {
+          if constexpr (!Ending::kTakesQueries) {
 #pragma unroll 1
             for (int warp = 0; warp < 4; ++warp) {
               tma_store(args.d_q, buffer + warp * kBytes / 4, kHeadSize == 128 ? half * 64 : 0,

@@ -10,6 +10,7 @@
 
 #include "core/arithmetic.h"
 #include "kernels/ptx/mma.cuh"
+#include "kernels/sm90/attention/launching.cuh"
 #include "kernels/sm90/attention/passes.h"
 #include "kernels/sm90/attention/softmax.cuh"
 
@@ -312,7 +313,7 @@ void launch(const Arguments& args, cudaStream_t stream) {
 void attention_forward(const AttentionForward& pass, cudaStream_t stream) {
   static std::atomic<unsigned> launches = 0;
   const AttentionShape& shape = pass.shape;
-  const Sizes sizes(shape);
+  const Sizes sizes = sizes_of(shape);
   const int tiles_per_head = ceil_div(shape.length, kTile);
   const Arguments args = {
       .q = make_head_map(pass.q, shape, shape.heads, kTile),

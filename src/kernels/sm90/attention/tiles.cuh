@@ -1,10 +1,5 @@
 #pragma once
 
-#include <cuda_bf16.h>
-
-#include <algorithm>
-
-#include "kernels/attention.h"
 #include "kernels/ptx/barrier.cuh"
 #include "kernels/ptx/scalar.cuh"
 #include "kernels/ptx/stmatrix.cuh"
@@ -27,14 +22,6 @@ inline constexpr int kWarpPanelBytes = kWarpRows * kPanelRowBytes;
 // An AttentionShape in 32 bits, its window cut to the length.
 struct Sizes {
   int batch, length, heads, kv_heads, group, window;
-
-  explicit Sizes(const AttentionShape& s)
-      : batch(s.batch),
-        length(s.length),
-        heads(s.heads),
-        kv_heads(s.kv_heads),
-        group(s.heads / s.kv_heads),
-        window(std::min(s.window, s.length)) {}
 };
 
 // The earliest key that a query sees. Queries past the end follow the last document.
@@ -47,25 +34,10 @@ __device__ __forceinline__ int first_visible_key(const Sizes& sizes, const int32
   return min(max(first, query - sizes.window), query);
 }
 
-// Its box is one panel of `rows` rows.
-inline TensorMap make_head_map(const HeadTensor& tensor, const AttentionShape& shape, int64_t heads,
-                               int rows) {
-  return make_tensor_map(tensor.data, sizeof(__nv_bfloat16),
-                         {{shape.head_size, 1, kPanelWidth},
-                          {shape.length, tensor.position_stride, rows},
-                          {heads, tensor.head_stride},
-                          {shape.batch, tensor.batch_stride}});
-}
-
 // Where a tile starts in a head tensor.
 struct Place {
   int position, head, batch;
 };
-
-__device__ __forceinline__ __nv_bfloat16* row_of(const HeadTensor& tensor, Place at) {
-  return static_cast<__nv_bfloat16*>(tensor.data) + at.batch * tensor.batch_stride +
-         at.position * tensor.position_stride + at.head * tensor.head_stride;
-}
 
 template <int kRows, int kHeadSize>
 __device__ __forceinline__ void load_tile(uint32_t to, const TensorMap& map, uint32_t barrier,
@@ -212,15 +184,5 @@ struct RingCursor {
     mbarrier_wait(ring[slot].empty(), lap ^ 1);
   }
 };
-
-// Launches one block for each multiprocessor, or fewer if there is less work.
-template <typename Storage, typename Arguments>
-void launch_persistent(void (*kernel)(Arguments), int blocks, int threads,
-                       const Arguments& arguments, cudaStream_t stream, const char* name) {
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Storage)),
-        name);
-  kernel<<<blocks, threads, sizeof(Storage), stream>>>(arguments);
-  check_launch(name);
-}
 
 }  // namespace stoker::kernels::hopper

@@ -1,13 +1,10 @@
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp8.h>
-
+#include "kernels/generated/packs.cuh"
 #include "kernels/ptx/mma.cuh"
 #include "kernels/ptx/scalar.cuh"
 #include "kernels/ptx/stmatrix.cuh"
 #include "kernels/sm90/gemm/pipeline.cuh"
-#include "kernels/sm90/gemm/recipe.h"
 
 // Moves boxes of 16 rows by 64 columns between a warp's registers and global memory, through slots
 // of shared memory that belong to that warp alone, so an epilogue needs no barrier between warps.
@@ -18,52 +15,40 @@ namespace stoker::kernels::sm90 {
 inline constexpr int kBoxPairs = 16;
 inline constexpr int kBoxValues = 2 * kBoxPairs;
 
-constexpr int box_bytes(DType type) { return kBoxRows * kBoxColumns * size_of(type); }
-
-template <DType kType>
-struct PackedBox {
+// In bf16, or with two FP8 values in the low half of each word.
+struct Box {
   uint32_t pairs[kBoxPairs];
 
-  __device__ float2 pair(int p) const {
+  template <DType kType>
+  __device__ __forceinline__ float at(int i) const {
     if constexpr (kType == DType::bf16) {
-      return {__uint_as_float(pairs[p] << 16), __uint_as_float(pairs[p] & 0xffff0000)};
+      return i % 2 ? generated::high_bf16(pairs[i / 2]) : generated::low_bf16(pairs[i / 2]);
     } else {
-      static_assert(kType == DType::e4m3);
-      return __half22float2(__nv_cvt_fp8x2_to_halfraw2(pairs[p], __NV_E4M3));
+      const float2 pair = generated::from_fp8_pair<kType>(pairs[i / 2]);
+      return i % 2 ? pair.y : pair.x;
     }
   }
-
-  __device__ float operator[](int i) const { return i % 2 ? pair(i / 2).y : pair(i / 2).x; }
 };
 
-__device__ __forceinline__ PackedBox<DType::bf16> rounded_to_bf16(const float* values) {
-  PackedBox<DType::bf16> box;
-#pragma unroll
-  for (int p = 0; p < kBoxPairs; ++p)
-    box.pairs[p] = ptx::pack_bf16(values[2 * p], values[2 * p + 1]);
-  return box;
-}
-
-// With kRectify, negative values become zero.
-template <DType kType, bool kRectify = false>
-__device__ __forceinline__ uint16_t to_fp8_pair(float low, float high) {
-  if constexpr (kRectify) {
-    static_assert(kType == DType::e4m3);
-    uint16_t pair;
-    asm("cvt.rn.satfinite.relu.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-    return pair;
+// Where the consumers' slots begin, and this warp's barriers. Each warpgroup's slots for reading
+// are contiguous.
+struct WarpMemory {
+  __device__ uint32_t read_slots(int read_bytes) const { return base + warp * read_bytes; }
+  __device__ uint32_t write_slots(int read_bytes) const {
+    return base + kConsumerWarps * read_bytes + warp * (kWarpBytes - read_bytes);
   }
-  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE,
-                                  kType == DType::e4m3 ? __NV_E4M3 : __NV_E5M2);
-}
+
+  uint32_t base, barriers;
+  int warp;
+};
 
 // The address that this lane gives to ldmatrix or stmatrix for pairs 4 group ... 4 group + 3.
 __device__ __forceinline__ uint32_t bf16_group_offset(int group) {
   return ptx::swizzled_offset(lane_index() % 16, lane_index() / 16) ^ (group * 32);
 }
 
-__device__ __forceinline__ PackedBox<DType::bf16> load_bf16_box(uint32_t slot) {
-  PackedBox<DType::bf16> box;
+__device__ __forceinline__ Box load_bf16_box(uint32_t slot) {
+  Box box;
 #pragma unroll
   for (int group = 0; group < 4; ++group) {
     const ptx::Fragment four = ptx::ldmatrix(slot + bf16_group_offset(group));
@@ -80,44 +65,89 @@ __device__ __forceinline__ uint32_t fp8_pair_address(uint32_t slot, int p) {
   return slot + (first ^ (p / 4 * 16)) + p / 2 % 2 * 8 + p % 2 * 8 * 64;
 }
 
-template <DType kType, int kSlots>
-class BoxReader {
- public:
-  __device__ BoxReader(uint32_t slots, uint32_t barriers) : slots_(slots), barriers_(barriers) {}
+__device__ __forceinline__ Box load_fp8_box(uint32_t slot) {
+  Box box;
+  STOKER_EACH(p, kBoxPairs) {
+    asm volatile("ld.shared.u16 %0, [%1];"
+                 : "=r"(box.pairs[p])
+                 : "r"(fp8_pair_address(slot, p))
+                 : "memory");
+  }
+  return box;
+}
 
-  // One thread asks for a box, once the slot's last one has been taken.
-  __device__ void request(int slot, const TensorMap& map, int row, int column) const {
-    ptx::mbarrier_arrive_expect(barriers_ + 8 * slot, box_bytes(kType));
-    ptx::tma_load(slots_ + slot * box_bytes(kType), map, barriers_ + 8 * slot, column, row);
+// For a value that all lanes have. ptxas keeps the result of this reduction outside their
+// registers.
+__device__ __forceinline__ float in_uniform_register(float value) {
+  return __uint_as_float(__reduce_or_sync(0xffffffff, __float_as_uint(value)));
+}
+
+__device__ __forceinline__ void prefetch_to_l1(const float* from) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(from));
+}
+
+// Each call loads again, where the compiler would keep the values, and spill.
+__device__ __forceinline__ float2 load_pair(const float2* from) {
+  float2 pair;
+  asm volatile("ld.global.nc.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "l"(from));
+  return pair;
+}
+
+// A box of a bf16 matrix with at most 64 columns, straight from global memory. The rest are zeros
+// with a sign, which the compiler knows to add nothing.
+template <int kCols>
+__device__ __forceinline__ Box load_narrow_box(const uint16_t* matrix, int stride, int row,
+                                               int rows, bool wanted) {
+  Box box;
+  STOKER_EACH(p, kBoxPairs) {
+    const int64_t own_row = std::min(row + lane_index() / 4 + p % 2 * 8, rows - 1);
+    const auto* pairs = reinterpret_cast<const uint32_t*>(matrix + own_row * stride + p / 2 * 8);
+    box.pairs[p] = p / 2 * 8 < kCols && wanted ? __ldg(pairs + lane_index() % 4) : 0x80008000;
+  }
+  return box;
+}
+
+// A tile's FP8 values, on their way to a transposed copy. Each word has two columns of the thread's
+// upper row, and then of its lower row.
+struct TransposedTile {
+  uint32_t words[kTileBlocks][kTileColumns / 8];
+
+  __device__ __forceinline__ void put(int block, int box, const Box& values) {
+    STOKER_EACH(group, kBoxPairs / 2) {
+      words[block][box * kBoxPairs / 2 + group] =
+          __byte_perm(values.pairs[2 * group], values.pairs[2 * group + 1], 0x5410);
+    }
   }
 
-  __device__ PackedBox<kType> take(int slot) {
-    const PackedBox<kType> box = peek(slot);
-    parities_ ^= 1 << slot;
-    return box;
-  }
-
-  __device__ PackedBox<kType> peek(int slot) const {
-    ptx::mbarrier_wait(barriers_ + 8 * slot, parities_ >> slot & 1);
-    const uint32_t from = slots_ + slot * box_bytes(kType);
-    PackedBox<kType> box;
-    if constexpr (kType == DType::bf16) {
-      box = load_bf16_box(from);
-    } else {
-#pragma unroll
-      for (int p = 0; p < kBoxPairs; ++p) {
-        asm volatile("ld.shared.u16 %0, [%1];"
-                     : "=r"(box.pairs[p])
-                     : "r"(fp8_pair_address(from, p))
+  // The warpgroup assembles the whole tile where its side inputs were, so that global memory gets
+  // runs of 128 tokens. Those slots are free again once it has met to take its next turn.
+  __device__ __forceinline__ void write(const TensorMap& map, const WarpMemory& memory, int row,
+                                        int column) const {
+    constexpr int kReadBytes = kTileRows * kTileColumns / 4;
+    const int warp = memory.warp % 4;
+    const uint32_t tile = memory.read_slots(kReadBytes) - warp * kReadBytes;
+    const uint32_t barrier = kFirstFreeBarrier + memory.warp / 4;
+    ptx::named_barrier_sync(barrier, kWarpgroupThreads);
+    STOKER_EACH(block, kTileBlocks) STOKER_EACH(odd, 2) {
+      const uint32_t first = tile + lane_index() / 4 +
+                             ptx::swizzled_offset(lane_index() % 4 * 2 + odd, 4 * block + warp);
+      STOKER_EACH(group, kTileColumns / 8) {
+        const uint32_t rows = words[block][group] >> 8 * odd;
+        asm volatile("st.shared.u8 [%0], %1; st.shared.u8 [%0 + 8], %2;" ::"r"(
+                         first + group * 8 * kRowBytes),
+                     "r"(rows), "r"(rows >> 16)
                      : "memory");
       }
     }
-    return box;
+    ptx::fence_async_shared();
+    ptx::named_barrier_sync(barrier, kWarpgroupThreads);
+    if (warp == 0 && ptx::elect_one()) {
+      ptx::tma_store(map, tile, row, column);
+      ptx::tma_commit();
+      ptx::tma_wait_read();
+    }
+    __syncwarp();
   }
-
- private:
-  uint32_t slots_, barriers_;
-  uint32_t parities_ = 0;
 };
 
 template <int kSlots>
@@ -125,28 +155,20 @@ class BoxWriter {
  public:
   __device__ explicit BoxWriter(uint32_t slots) : slots_(slots) {}
 
-  __device__ void write_bf16(const float* values, const TensorMap& map, int row, int column) {
-    const auto rounded = rounded_to_bf16(values);
+  __device__ void write_bf16(const Box& box, const TensorMap& map, int row, int column) {
     const uint32_t slot = acquire({&map, row, column});
 #pragma unroll
     for (int group = 0; group < 4; ++group) {
-      const uint32_t* four = rounded.pairs + 4 * group;
+      const uint32_t* four = box.pairs + 4 * group;
       ptx::stmatrix(slot + bf16_group_offset(group), four[0], four[1], four[2], four[3]);
     }
   }
 
-  template <DType kType, bool kRectify>
-  __device__ void write_fp8(const float* values, float factor, const TensorMap& map, int row,
-                            int column) {
-    uint16_t pairs[kBoxPairs];
-#pragma unroll
-    for (int p = 0; p < kBoxPairs; ++p) {
-      pairs[p] = to_fp8_pair<kType, kRectify>(values[2 * p] * factor, values[2 * p + 1] * factor);
-    }
+  __device__ void write_fp8(const Box& box, const TensorMap& map, int row, int column) {
     const uint32_t slot = acquire({&map, row, column});
 #pragma unroll
     for (int p = 0; p < kBoxPairs; ++p) {
-      asm volatile("st.shared.u16 [%0], %1;" ::"r"(fp8_pair_address(slot, p)), "h"(pairs[p])
+      asm volatile("st.shared.u16 [%0], %1;" ::"r"(fp8_pair_address(slot, p)), "r"(box.pairs[p])
                    : "memory");
     }
   }
@@ -166,11 +188,6 @@ class BoxWriter {
 
   // Shared memory must outlive the copies that read it.
   __device__ void drain() const { ptx::tma_wait_read(); }
-
-  // The slot that a box will leave through, if `earlier` other boxes are written before it.
-  __device__ uint32_t coming_slot(int earlier) const {
-    return slots_ + (next_ + 1 + earlier) % kSlots * box_bytes(DType::bf16);
-  }
 
  private:
   struct Destination {

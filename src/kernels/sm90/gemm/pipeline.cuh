@@ -11,12 +11,9 @@
 // side, and it is a that they share.
 namespace stoker::kernels::sm90 {
 
-inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kConsumerWarps = 8;
-inline constexpr int kBlockThreads = 3 * kWarpgroupThreads;
 inline constexpr int kProducerRegisters = 24;
 inline constexpr int kConsumerRegisters = 240;
-inline constexpr int kSharedBytes = 227 * 1024;
 inline constexpr int kBarrierBytes = 1024;  // first in shared memory
 inline constexpr int kTurnBarrier = 1;      // named barriers, one for each consumer
 inline constexpr int kFirstFreeBarrier = 3;
@@ -138,17 +135,6 @@ __device__ __forceinline__ void run_roles(Produce produce, Consume consume) {
     consume(warp / 4 - 1);
   }
   ptx::cluster_sync();  // the other block may still signal our barriers
-}
-
-// Launches as many clusters as there are jobs, up to what the card holds at once.
-template <typename Arguments>
-void launch_persistent(void (*kernel)(Arguments), const Arguments& arguments, int64_t jobs,
-                       cudaStream_t stream) {
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
-        "reserving shared memory for a matmul");
-  const int64_t clusters = jobs < cluster_count() ? jobs : cluster_count();
-  kernel<<<clusters * kClusterBlocks, kBlockThreads, kSharedBytes, stream>>>(arguments);
-  check_launch("Hopper matmul");
 }
 
 }  // namespace stoker::kernels::sm90

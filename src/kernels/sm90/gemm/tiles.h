@@ -1,45 +1,46 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 
 #include "core/arithmetic.h"
-#include "kernels/gemm.h"
-#include "kernels/tensor_map.h"
+#include "core/dtype.h"
+#include "kernels/generated/arguments.h"
 
-// How the Hopper matmuls cut matrices into tiles, and describe those to the copy engine.
+// How the Hopper matmuls cut matrices into tiles. The host, the code generator and the kernels all
+// read this.
 namespace stoker::kernels::sm90 {
 
 inline constexpr int kClusterBlocks = 2;
+inline constexpr int kWarpgroupThreads = 128;
+inline constexpr int kBlockThreads = 3 * kWarpgroupThreads;
+inline constexpr int kSharedBytes = 227 * 1024;
 inline constexpr int kRowBytes = 128;  // of an operand's tile in shared memory
 inline constexpr int kPanelRows = 64;
 
-inline int cluster_count() { return multiprocessor_count() / kClusterBlocks; }
+inline constexpr int kTileBlocks = 2;  // of 64 rows, as one wgmma covers
+inline constexpr int kTileRows = kTileBlocks * kPanelRows;
+inline constexpr int kTileColumns = 128;
+// The ring's stages. What shared memory they leave goes to the epilogues, this much to each warp.
+inline constexpr int kStages = 5;
+inline constexpr int kWarpBytes = 8192;
+// A block that keeps b uses the same memory for that, and for a ring of at least this many of a.
+inline constexpr int kFewestStagesOfA = 6;
 
-// Boxes of `box_rows` rows of 128 bytes.
-inline TensorMap operand_map(const Tensor& matrix, int box_rows) {
-  const int bytes = static_cast<int>(size_of(matrix.dtype));
-  return make_tensor_map(
-      matrix.data, bytes,
-      {{matrix.cols, 1, kRowBytes / bytes}, {matrix.rows, matrix.cols, box_rows}});
+// An epilogue reads and writes boxes of this size, each warp for itself.
+inline constexpr int kBoxRows = 16;
+inline constexpr int kBoxColumns = 64;
+inline constexpr int kMostSideSlots = 4;
+
+constexpr int box_bytes(DType type) { return kBoxRows * kBoxColumns * size_of(type); }
+
+constexpr bool may_keep_b(DType type, int exchanged_sums) {
+  return is_fp8(type) && exchanged_sums == 0;
 }
 
-// Divides numbers below 2^31 by multiplying, since a GPU's division takes hundreds of cycles.
-class Divisor {
- public:
-  Divisor() = default;
-  constexpr explicit Divisor(int64_t value)
-      : value_(value),
-        shift_(31 + std::bit_width(value_ - 1)),
-        multiplier_(((uint64_t{1} << shift_) + value_ - 1) / value_) {}
-
-  constexpr uint32_t value() const { return value_; }
-  constexpr uint32_t quotient(uint32_t x) const { return uint64_t{x} * multiplier_ >> shift_; }
-  constexpr uint32_t remainder(uint32_t x) const { return x - quotient(x) * value_; }
-
- private:
-  uint32_t value_ = 1, shift_ = 0, multiplier_ = 1;
-};
+// Where tiles post their rows' partial sums.
+constexpr int64_t exchange_bytes(int64_t m, int64_t n, int sums) {
+  return round_up(m, kClusterBlocks * kTileRows) * ceil_div(n, kTileColumns) * sums * 4;
+}
 
 struct TileIndex {
   int m, n;
@@ -50,12 +51,12 @@ struct TileIndex {
 class TileOrder {
  public:
   TileOrder() = default;
-  TileOrder(const ProductShape& shape, DType type, int tile_m, int tile_n)
-      : pairs_m_(ceil_div(shape.m, kClusterBlocks * tile_m)), pairs_n_(ceil_div(shape.n, tile_n)) {
+  constexpr TileOrder(int64_t m, int64_t n, int64_t k_bytes, int tile_m, int tile_n)
+      : pairs_m_(ceil_div(m, kClusterBlocks * tile_m)), pairs_n_(ceil_div(n, tile_n)) {
     constexpr int64_t kBandBytes = 8 * kMiB;
     constexpr int64_t kNarrowestBand = 2048;  // keeps the tiles in flight near a square
-    const int64_t columns = std::max(kBandBytes / (shape.k * size_of(type)), kNarrowestBand);
-    const int64_t band = ceil_div(pairs_n_, ceil_div(shape.n, columns));
+    const int64_t columns = std::max(kBandBytes / k_bytes, kNarrowestBand);
+    const int64_t band = ceil_div(pairs_n_, ceil_div(n, columns));
     band_ = Divisor(band);
     last_band_ = Divisor((pairs_n_ - 1) % band + 1);
     band_pairs_ = Divisor(band * pairs_m_);
@@ -63,10 +64,10 @@ class TileOrder {
 
   // An order in which a cluster's two tiles lie side by side, of an even number across. With a
   // multiple of across() clusters, each block stays with one column of tiles.
-  static TileOrder side_by_side(const ProductShape& shape, int tile_m, int tile_n) {
+  static constexpr TileOrder side_by_side(int64_t m, int64_t n, int tile_m, int tile_n) {
     TileOrder order;
-    order.pairs_m_ = ceil_div(shape.m, tile_m);
-    order.pairs_n_ = ceil_div(shape.n, kClusterBlocks * tile_n);
+    order.pairs_m_ = ceil_div(m, tile_m);
+    order.pairs_n_ = ceil_div(n, kClusterBlocks * tile_n);
     order.band_ = Divisor(order.pairs_n_);
     order.is_side_by_side_ = true;
     return order;
@@ -93,6 +94,19 @@ class TileOrder {
   uint32_t pairs_m_ = 0, pairs_n_ = 0;
   Divisor band_, last_band_, band_pairs_;  // the first two are widths in tiles
   bool is_side_by_side_ = false;
+};
+
+struct GemmArguments {
+  static constexpr int kMostMaps = 14;
+
+  TensorMap a, b[2];
+  TensorMap maps[kMostMaps];  // of what the epilogue reads and writes
+  TileOrder order;
+  Divisor ring_stages;
+  int k_stages;
+  const Fp8Scale *a_scale, *b_scale;
+  uint32_t* exchange;
+  BodyArguments body;
 };
 
 }  // namespace stoker::kernels::sm90

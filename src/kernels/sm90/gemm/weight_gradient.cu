@@ -11,10 +11,11 @@
 
 #include "kernels/ptx/mma.cuh"
 #include "kernels/ptx/stmatrix.cuh"
+#include "kernels/sm90/gemm/launching.h"
 #include "kernels/sm90/gemm/pipeline.cuh"
-#include "kernels/sm90/gemm/recipe.h"
 
-namespace stoker::kernels::sm90 {
+namespace stoker::kernels {
+namespace sm90 {
 namespace {
 
 constexpr int kTileM = 128;
@@ -221,6 +222,16 @@ int best_slice_count(int64_t pairs, int64_t stages, int64_t most) {
   return best;
 }
 
+// Launches as many clusters as there are jobs, up to what the card holds at once.
+void launch_persistent(void (*kernel)(Arguments), const Arguments& arguments, int64_t jobs,
+                       cudaStream_t stream) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
+        "reserving shared memory for a matmul");
+  const int64_t clusters = jobs < cluster_count() ? jobs : cluster_count();
+  kernel<<<clusters * kClusterBlocks, kBlockThreads, kSharedBytes, stream>>>(arguments);
+  check_launch("Hopper matmul");
+}
+
 auto kernel_for(DType a, DType b) {
   using enum DType;
   if (a == e5m2) return weight_gradient_matmul<e5m2, e4m3>;
@@ -228,8 +239,10 @@ auto kernel_for(DType a, DType b) {
 }
 
 }  // namespace
+}  // namespace sm90
 
-void weight_gradient(const Gemm& gemm, cudaStream_t stream) {
+void hopper_weight_gradient(const Gemm& gemm, cudaStream_t stream) {
+  using namespace sm90;
   // In the nn layout the token-major operand is b, so the kernel computes the transpose.
   const bool swap = gemm.layout == MatmulLayout::nn;
   const Tensor& a = swap ? gemm.b : gemm.a;
@@ -239,7 +252,7 @@ void weight_gradient(const Gemm& gemm, cudaStream_t stream) {
 
   Arguments args{.a = operand_map(a, kStageTokens),
                  .b = operand_map(b, kPanelRows),
-                 .order = TileOrder(shape, a.dtype, kTileM, kTileN),
+                 .order = TileOrder(shape.m, shape.n, shape.k, kTileM, kTileN),
                  .m = static_cast<int>(shape.m),
                  .n = static_cast<int>(shape.n),
                  .k_stages = static_cast<int>(ceil_div(shape.k, kStageTokens)),
@@ -270,4 +283,4 @@ void weight_gradient(const Gemm& gemm, cudaStream_t stream) {
   }
 }
 
-}  // namespace stoker::kernels::sm90
+}  // namespace stoker::kernels

@@ -1,0 +1,1 @@
+stoker_library(codegen FOLDERS . USES stoker_compile stoker_nvrtc)

@@ -1,1 +1,0 @@
-stoker_library(graph FOLDERS . passes USES stoker_core)

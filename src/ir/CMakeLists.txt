@@ -1,0 +1,1 @@
+stoker_library(ir FOLDERS . USES stoker_core)

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <span>
+
+#include "core/kinds.h"
+#include "core/tensor.h"
+#include "kernels/launch.h"
+
+namespace stoker::kernels {
+
+class Cublas;
+
+struct MuonMatrix {
+  float* master;
+  const float* gradient;
+  void* weights;  // bf16, optional
+  float* momentum;
+  float* variance;
+};
+
+struct Muon {
+  static constexpr int kMostMatrices = 64;  // their addresses fit in a kernel's arguments
+  int64_t rows = 0;
+  int64_t cols = 0;  // a multiple of 8
+  std::span<const MuonMatrix> matrices;
+  const UpdateSettings* settings = nullptr;
+  MuonRule rule;
+};
+void muon(const Muon& op, Cublas& cublas, Tensor workspace, cudaStream_t stream);
+int64_t muon_workspace_bytes(int64_t count, int64_t rows, int64_t cols);
+
+}  // namespace stoker::kernels

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cuda_bf16.h>
+
+#include <algorithm>
+
+#include "kernels/attention.h"
+#include "kernels/sm90/attention/tiles.cuh"
+#include "kernels/tensor_map.h"
+
+// What both passes do with a caller's tensors and shapes. Generated kernels see none of it.
+namespace stoker::kernels::hopper {
+
+inline Sizes sizes_of(const AttentionShape& shape) {
+  const auto narrow = [](int64_t size) { return static_cast<int>(size); };
+  return {narrow(shape.batch),
+          narrow(shape.length),
+          narrow(shape.heads),
+          narrow(shape.kv_heads),
+          narrow(shape.heads / shape.kv_heads),
+          narrow(std::min(shape.window, shape.length))};
+}
+
+// Its box is one panel of `rows` rows.
+inline TensorMap make_head_map(const HeadTensor& tensor, const AttentionShape& shape, int64_t heads,
+                               int rows) {
+  return make_tensor_map(tensor.data, sizeof(__nv_bfloat16),
+                         {{shape.head_size, 1, kPanelWidth},
+                          {shape.length, tensor.position_stride, rows},
+                          {heads, tensor.head_stride},
+                          {shape.batch, tensor.batch_stride}});
+}
+
+__device__ __forceinline__ __nv_bfloat16* row_of(const HeadTensor& tensor, Place at) {
+  return static_cast<__nv_bfloat16*>(tensor.data) + at.batch * tensor.batch_stride +
+         at.position * tensor.position_stride + at.head * tensor.head_stride;
+}
+
+// Launches one block for each multiprocessor, or fewer if there is less work.
+template <typename Storage, typename Arguments>
+void launch_persistent(void (*kernel)(Arguments), int blocks, int threads,
+                       const Arguments& arguments, cudaStream_t stream, const char* name) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Storage)),
+        name);
+  kernel<<<blocks, threads, sizeof(Storage), stream>>>(arguments);
+  check_launch(name);
+}
+
+}  // namespace stoker::kernels::hopper

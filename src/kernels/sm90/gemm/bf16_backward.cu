@@ -1,9 +1,0 @@
-#include "kernels/sm90/gemm/fused_kernel.cuh"
-
-namespace stoker::kernels::sm90 {
-
-Launcher find_bf16_backward(const Recipe& recipe) {
-  return find_listed<Family::bf16_backward>(recipe);
-}
-
-}  // namespace stoker::kernels::sm90

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/kinds.h"
+#include "ir/expr.h"
+#include "model/model_config.h"
+#include "model/parameters.h"
+#include "optim/optim_config.h"
+
+// How parameters are updated. To try a rule, write a function that gives each parameter its group,
+// and set OptimConfig::grouping to it.
+namespace stoker {
+
+using ir::Expr;
+
+// What a rule works with. It sees weights as a flat list, so it must treat each element alone.
+class Update {
+ public:
+  // The numbers of the graph's inputs and outputs. States follow in both.
+  enum Input : uint8_t { kWeights, kGradient, kSettings, kFirstState };
+
+  explicit Update(int64_t cols);
+  Update(const Update&) = delete;
+  Update& operator=(const Update&) = delete;
+
+  // A number for each weight that starts at 0 and is saved in checkpoints as "NAME.<parameter>".
+  Expr state(const std::string& name);
+  // Gives `value`, and keeps it for the next step.
+  Expr set(Expr state, Expr value);
+
+  // A number that can change from run to run without compiling anything.
+  Expr setting(double value) { return ir::setting(graph, value); }
+
+  ir::Graph graph;
+  std::vector<std::string> states;
+
+  Expr weights;
+  Expr gradient;  // after clipping
+  Expr step;      // from 1
+  Expr progress;  // the share of the budget that is spent
+  Expr schedule;  // what the group's rate is multiplied by
+};
+
+// Gives the new weights.
+using Rule = std::function<Expr(Update&)>;
+
+// Parameters that are trained alike. Groups with one name must be the same.
+struct ParameterGroup {
+  std::string name;
+  Rule rule;
+  // From the progress to Update::schedule. Without one, the run's own schedule holds.
+  std::function<Expr(Expr progress)> schedule;
+  // In place of a rule. It works on whole matrices, and follows the run's own schedule.
+  std::optional<MuonRule> muon;
+};
+
+// `decay` is decoupled: weights shrink by rate * schedule * decay.
+Rule adamw(double rate, double beta1, double beta2, double epsilon, double decay);
+
+// The groups that the optim.* keys describe.
+ParameterGroup preset_group(const Parameter& parameter, const OptimConfig& config,
+                            const ModelConfig& model);
+
+}  // namespace stoker

@@ -1,0 +1,98 @@
+#include <gmock/gmock.h>
+
+#include "engine/ideas_by_name.h"
+#include "engine/random_models.h"
+#include "engine/runs.h"
+#include "gpu/engine/lockstep.h"
+#include "gpu/engine/on_gpu.h"
+
+namespace stoker::testing {
+namespace {
+
+using ::testing::IsEmpty;
+
+enum class Path : uint8_t { bf16, fp8, portable_bf16, portable_fp8, deterministic_fp8 };
+
+std::string name_of(Path path) {
+  return std::array{"bf16", "fp8", "portable_bf16", "portable_fp8", "deterministic_fp8"}.at(
+      static_cast<size_t>(path));
+}
+
+const auto kPaths = ::testing::Values(Path::bf16, Path::fp8, Path::portable_bf16,
+                                      Path::portable_fp8, Path::deterministic_fp8);
+
+template <typename Case>
+class EachKernel : public OnGpu, public ::testing::WithParamInterface<std::tuple<Case, Path>> {
+ protected:
+  void expect_as_on_the_cpu(PlanRequest request) {
+    const Path path = std::get<1>(this->GetParam());
+    request.fp8 = path != Path::bf16 && path != Path::portable_bf16;
+    request.portable = path == Path::portable_bf16 || path == Path::portable_fp8;
+    request.deterministic = path == Path::deterministic_fp8;
+    if (request.fp8 && !gpu->card()->has_fp8()) GTEST_SKIP() << "this card has no FP8";
+    EXPECT_THAT(faults_in_lockstep(*gpu, request), IsEmpty());
+  }
+};
+
+using Family = EachKernel<std::string>;
+
+TEST_P(Family, AtSizesThatDivideNoTile) {
+  PlanRequest request = small_request(std::get<0>(GetParam()), 204);
+  request.model.width = 336;
+  expect_as_on_the_cpu(request);
+}
+
+// More tiles than the card has multiprocessors, so that each block takes several.
+TEST_P(Family, WithWholeTilesAndWideHeads) {
+  PlanRequest request = small_request(std::get<0>(GetParam()), 512);
+  request.model.layers = 2;
+  request.model.width = request.model.hidden = 512;
+  request.model.head_size = 128;
+  request.step_sequences = 20;
+  expect_as_on_the_cpu(request);
+}
+
+TEST_P(Family, WithWideHeadsAndARaggedLength) {
+  PlanRequest request = small_request(std::get<0>(GetParam()), 204);
+  request.model.layers = 2;
+  request.model.width = 1168;
+  request.model.head_size = 128;
+  expect_as_on_the_cpu(request);
+}
+
+INSTANTIATE_TEST_SUITE_P(Kernels, Family,
+                         ::testing::Combine(::testing::ValuesIn(kSmallModels), kPaths),
+                         [](const auto& info) {
+                           return std::get<0>(info.param) + "_" + name_of(std::get<1>(info.param));
+                         });
+
+using RandomProgram = EachKernel<int>;
+
+TEST_P(RandomProgram, IsRight) {
+  expect_as_on_the_cpu(random_request(std::get<0>(GetParam()), true));
+}
+
+INSTANTIATE_TEST_SUITE_P(Kernels, RandomProgram,
+                         ::testing::Combine(::testing::Range(0, 16), kPaths), [](const auto& info) {
+                           return "seed" + std::to_string(std::get<0>(info.param)) + "_" +
+                                  name_of(std::get<1>(info.param));
+                         });
+
+using Idea = EachKernel<std::string>;
+
+TEST_P(Idea, IsRight) {
+  PlanRequest request = small_request("autoresearch", 256);
+  request.model.layers = 4;
+  request.model.width = 256;
+  request.model.head_size = 128;
+  apply_idea(std::get<0>(GetParam()), request.model, *request.optim);
+  expect_as_on_the_cpu(request);
+}
+
+INSTANTIATE_TEST_SUITE_P(Kernels, Idea, ::testing::Combine(::testing::ValuesIn(kIdeas), kPaths),
+                         [](const auto& info) {
+                           return std::get<0>(info.param) + "_" + name_of(std::get<1>(info.param));
+                         });
+
+}  // namespace
+}  // namespace stoker::testing
