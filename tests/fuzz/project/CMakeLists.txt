@@ -18,7 +18,7 @@ add_library(OpenMP::OpenMP_CXX INTERFACE IMPORTED)
 set(root ${PROJECT_SOURCE_DIR}/../../..)
 include(${root}/cmake/targets.cmake)
 include_directories(${root}/src)
-foreach(part core data graph model config formats)
+foreach(part core data ir model config formats)
   add_subdirectory(${root}/src/${part} ${part})
 endforeach()
 
