@@ -102,8 +102,10 @@ void make_room_for(const Dataset& data, int64_t least_vocab, StoredModel& model)
   if (!model.config) return;
   const int64_t vocab = model.config->vocab;
   const int64_t tokens = data.tokenizer ? data.tokenizer->vocab_size() : 0;
-  if (tokens > vocab || (least_vocab > vocab && has_ids_from(vocab, data))) {
-    grow_vocabulary(model, std::max(tokens, least_vocab));
+  const bool asked = least_vocab > vocab;
+  // Only the model's own tokenizer can show that a larger one is the same, with tokens added.
+  if (tokens > vocab ? asked || model.tokenizer : asked && has_ids_from(vocab, data)) {
+    grow_vocabulary(model, asked ? least_vocab : tokens);
   }
 }
 

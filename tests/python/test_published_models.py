@@ -233,6 +233,10 @@ def test_a_model_without_a_tokenizer_takes_shards_however_they_are_named(
     command = ("eval", tmp_path, "train.device=cpu", "eval.tokens=48", "--data")
     assert "cannot check" in stoker(*command, f"{prose_shards}*").stderr
     stoker(*command, f"{prose_shards}:1,{byte_shards}:1")
+    larger = tmp_path / "larger"
+    stoker("prepare", records, "--vocab", 300, "--out", larger)
+    train = ("train", *TUNING, "--init", tmp_path, "--data", larger, "--out", tmp_path / "run")
+    assert "past the vocabulary" in stoker.refuses(*train)
     other = shutil.copy(records, tmp_path / "b.jsonl")
     assert "has no tokenizer, so" in stoker.refuses(*command, f"{records}:1,{other}:1")
 
