@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 #include "core/checksum.h"
 #include "core/error.h"
@@ -9,6 +10,7 @@
 #include "core/text.h"
 #include "data/manifest.h"
 #include "data/mixed_dataset.h"
+#include "data/named_shards.h"
 #include "data/prepare/text_cache.h"
 
 namespace stoker {
@@ -17,10 +19,8 @@ namespace {
 // Opening checks shards for this long, whatever their size and the disk's speed.
 constexpr std::chrono::milliseconds kCheckingTime{600};
 
-Dataset open_files(const SplitPaths& paths, const Manifest& manifest) {
-  const ShardOptions options{.checksums = manifest.shard_checksums};
-  Dataset data{{TokenStream(paths.train, options), manifest.packed_context},
-               {TokenStream(paths.val, options), manifest.packed_context}};
+Dataset checked(TokenStream train, TokenStream val, int64_t packed_context) {
+  Dataset data{{std::move(train), packed_context}, {std::move(val), packed_context}};
   data.hash = data_hash(data.train, data.val);
   const auto deadline = std::chrono::steady_clock::now() + kCheckingTime;
   data.val.tokens.look_for_damage(deadline);
@@ -92,7 +92,9 @@ Dataset open_folder(const std::string& folder) {
   const Manifest manifest = found.value_or(Manifest{});
   const SplitPaths shards = shards_in(folder);
   if (found) check_against(manifest, folder, shards);
-  Dataset data = open_files(shards, manifest);
+  const ShardOptions options{.checksums = manifest.shard_checksums};
+  Dataset data = checked(TokenStream(shards.train, options), TokenStream(shards.val, options),
+                         manifest.packed_context);
   if (found && data.hash != manifest.data_hash) {
     fail_input(
         "a shard in {} is damaged, as the tokens no longer have the hash in {}; copy or prepare "
@@ -153,13 +155,14 @@ Dataset Dataset::open(const std::string& path, const std::optional<Tokenizer>& t
 }
 
 Dataset Dataset::open_shards(const std::string& train_pattern, const std::string& val_pattern) {
-  const auto expand = [](const std::string& pattern) {
+  const auto open_matches = [](const std::string& pattern) {
     std::vector<std::string> paths = expand_pattern(pattern);
     if (paths.empty() && !pattern.empty())
       fail_input("no shard matches {}; check the path", pattern);
-    return paths;
+    return open_named_shards(paths);
   };
-  return open_files({expand(train_pattern), expand(val_pattern)}, {});
+  TokenStream train = open_matches(train_pattern);
+  return checked(std::move(train), open_matches(val_pattern), 0);
 }
 
 void Dataset::limit_ids(int64_t vocab) {

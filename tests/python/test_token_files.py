@@ -125,6 +125,18 @@ def test_a_broken_copy_is_found_with_whatever_the_folder_records(train, prepared
     assert "train_000000.bin ends in a long run of id 0" in train(prepared, "other")
 
 
+def test_a_shard_named_by_itself_is_held_to_its_folders_checksums(stoker, prepared, tmp_path):
+    sound = shutil.copytree(prepared, tmp_path / "sound") / "train_000000.bin"
+    shard = prepared / "train_000000.bin"
+    contents = bytearray(shard.read_bytes())
+    contents[-2] ^= 1
+    shard.write_bytes(contents)
+    assert f"{shard} is damaged" in stoker.refuses("prepare", sound, shard, "--out", tmp_path / "a")
+    flags = ("-i", shard, "-j", sound, "-e", "d6", "-t", 2, "-b", 1, "-x", 1, "train.device=cpu")
+    assert f"{shard} is damaged" in stoker.refuses("llmc", *flags)
+    stoker("prepare", sound, "--out", tmp_path / "a")
+
+
 def test_a_shard_cut_short_under_a_run_ends_it_with_a_checkpoint(stoker, prepared, tmp_path):
     run, shard = tmp_path / "run", prepared / "train_000000.bin"
     command = ("train", *SMALL, "train.steps=1e6", "--data", prepared, "--out", run)

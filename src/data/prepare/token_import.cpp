@@ -7,6 +7,7 @@
 #include "core/log.h"
 #include "core/progress.h"
 #include "data/manifest.h"
+#include "data/named_shards.h"
 #include "data/prepare/destination.h"
 #include "data/prepare/listing.h"
 #include "data/shard_names.h"
@@ -72,11 +73,11 @@ PrepareSummary import_tokens(const PrepareOptions& options, const std::vector<In
                              const std::vector<Input>& val_inputs) {
   refuse_text_options(options);
   const SplitPaths paths = choose_splits(inputs, val_inputs);
-  ShardOptions how;
-  if (options.read.format == InputFormat::uint16) how.bare_id_bytes = 2;
-  if (options.read.format == InputFormat::uint32) how.bare_id_bytes = 4;
-  TokenStream train(paths.train, how);
-  TokenStream val = paths.val.empty() ? train : TokenStream(paths.val, how);
+  std::optional<int64_t> id_bytes;
+  if (options.read.format == InputFormat::uint16) id_bytes = 2;
+  if (options.read.format == InputFormat::uint32) id_bytes = 4;
+  TokenStream train = open_named_shards(paths.train, id_bytes);
+  TokenStream val = paths.val.empty() ? train : open_named_shards(paths.val, id_bytes);
   if (train.empty()) fail_input("{} holds no tokens; give more", options.inputs.at(0));
   const int64_t held_out = paths.val.empty() ? std::min(train.size() / 20, kMostHeldOut) : 0;
   note("copying token ids: {} file(s) to train on, and {} to validate on", paths.train.size(),
