@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -50,10 +51,19 @@ class _Selection:
             raise InputError(f"the hub takes no such name as {address}: {error}") from error
 
     def among(self, names: Sequence[str]) -> set[str]:
+        return self.matched(names) or self.matched_across_folders(names)
+
+    def matched_across_folders(self, names: Sequence[str]) -> set[str]:
+        """How the first release read a pattern, and how the hub library reads `allow_patterns`."""
+        return {name for name in names if fnmatchcase(name, self.pattern)}
+
+    def matched(self, names: Sequence[str]) -> set[str]:
         """The files that the pattern matches, and the data files in the folders that it matches."""
         try:
             matches = re.compile(glob_translate(self.pattern)).match
         except ValueError as error:
+            if self.matched_across_folders(names):
+                return set()
             raise InputError(f"{self.pattern}: {error}; write it as in **/*.parquet") from error
         within = [
             name
@@ -93,12 +103,25 @@ def download_data(address: str, most_files: int = 0, excluded: Sequence[str] = (
                 f"{address} has {len(names)} data files to use; check --shards and the pattern, in "
                 "which * stays within one folder and **/ stands for any number of them"
             )
+        _note_deeper_files(address, selection, listed)
         names = names[: most_files or None]
         paths = []
         for number, name in enumerate(names, 1):
             note(f"fetching {name} ({number} of {len(names)})")
             paths.append(_download_verified(selection.repository, commit, name))
         return paths
+
+
+def _note_deeper_files(address: str, selection: _Selection, names: Sequence[str]) -> None:
+    matched = selection.matched(names)
+    deeper = sorted(selection.matched_across_folders(names) - matched)
+    if not matched:
+        note(f"{address} matches only where * spans folders, so it takes {deeper[0]} and the like")
+    elif deeper:
+        note(
+            f"warning: {address} leaves out {len(deeper)} file(s) in deeper folders, such as "
+            f"{deeper[0]}; **/ stands for any number of folders"
+        )
 
 
 def _list_files(selection: _Selection) -> tuple[str, list[str]]:

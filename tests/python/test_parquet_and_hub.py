@@ -98,6 +98,15 @@ def test_patterns_and_revisions_are_the_hub_librarys(hub, stoker, tmp_path, endi
     assert any(path.endswith("/refs/convert/parquet") for path in hub.paths) == ("@" in ending)
 
 
+def test_a_star_that_once_spanned_folders_drops_no_file_in_silence(hub, stoker, tmp_path):
+    hub.files = {f"{n}.jsonl": json.dumps({"text": n}).encode() for n in ("a", "x/b", "x/y/c")}
+    options = ("--tokenizer", "bytes", "--out", "out")
+    assert "leaves out 2 file(s)" in stoker("prepare", f"{DATA}/*.jsonl", *options).stderr
+    log = stoker("prepare", f"{DATA}/**.jsonl", "--val", f"{DATA}/*b.jsonl", *options).stderr
+    assert documents_in(tmp_path / "out") == ["a", "x/y/c", "x/b"]
+    assert "* spans folders, so it takes x/b.jsonl" in log
+
+
 def test_a_hub_id_names_a_model_or_a_tokenizer(hub, stoker, prose_shards, tmp_path):
     settings = ("model.layers=1", "model.width=16", "model.context=8", "train.batch_tokens=8")
     settings += ("train.steps=1", "eval.tokens=8", "train.device=cpu")
