@@ -24,6 +24,7 @@ constexpr const char* kNeedsNoText = "give it to `stoker prepare` as a plain fil
 constexpr KnownFormat kArrow{FileKind::arrow, "Arrow", kNeedsPlainFile};
 constexpr KnownFormat kShard{FileKind::shard, "a shard of token ids", kNeedsNoText};
 constexpr KnownFormat kTar{FileKind::other, "packed with tar", kUnpack};
+constexpr KnownFormat kPickle{FileKind::other, "a Python pickle", kSaveAsText};
 
 constexpr Signature kSignatures[] = {
     {"PAR1\x15", {FileKind::parquet, "Parquet", kNeedsPlainFile}},
@@ -51,6 +52,13 @@ constexpr Signature kSignatures[] = {
     {"%PDF-", {FileKind::other, "a PDF document", kSaveAsText}},
     {"{\\rtf1", {FileKind::other, "an RTF document", kSaveAsText}},
     {"SQLite format 3\0"sv, {FileKind::other, "an SQLite database", kSaveAsText}},
+    {"Obj\1", {FileKind::other, "an Avro file", kSaveAsText}},
+    {"\x80\2]q", kPickle},
+    {"\x80\2}q", kPickle},
+    {"\x80\3]q", kPickle},
+    {"\x80\3}q", kPickle},
+    {"\x80\4\x95", kPickle},
+    {"\x80\5\x95", kPickle},
 };
 
 // `list` has a space after each extension.

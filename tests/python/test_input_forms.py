@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import pickle
 import random
 import subprocess
 
@@ -80,6 +81,9 @@ def save_to_disk(folder, *parts):
         ("a.jsonl", b"/annex/objects/SHA256E-s9--ab.jsonl\n", "git annex get"),
         ("a.txt", b"{\\rtf1\\ansi Hello}", "RTF"),
         ("a.txt", b"SQLite format 3\0" + b"words " * 900, "SQLite"),
+        ("a.pkl", pickle.dumps(["words " * 900]), "a Python pickle"),
+        ("a.pt", pickle.dumps({"text": "words " * 900}, protocol=2), "a Python pickle"),
+        ("a.avro", b"Obj\1" + b"words " * 900, "Avro"),
         ("a.txt.gz", gzip.compress(gzip.compress(b"twice")), "packed with gzip"),
         ("a.txt", b"words " * 20_000 + bytes(9000), "broken copy"),
         ("a.arrow", b"ARROW1\0\0 cut", "cannot be read as Arrow"),
@@ -93,7 +97,7 @@ def save_to_disk(folder, *parts):
         ("a.csv", b"text,text\na,b\n", "more than one column"),
         ("a.tsv", b'id\ttext\n1\t"Hi," she said\n', "--format raw-tsv"),
     ],
-    ids=range(20),
+    ids=range(23),
 )
 def test_what_is_not_text_is_refused_with_the_cause(refused, tmp_path, name, contents, cause):
     write(tmp_path / name, contents)
@@ -126,6 +130,7 @@ def test_a_pipe_may_hold_an_array_or_a_table(read):
     array = json.dumps([{"text": text} for text in TEXTS], indent=1)
     assert read("-", input=array)[0] == TEXTS
     assert read("-", input=table())[0] == TEXTS
+    assert read("-", input=table(column="Text", delimiter="|"))[0] == TEXTS
     assert read("-", input="[1] A footnote, text")[0] == ["[1] A footnote, text"]
 
 
@@ -171,6 +176,19 @@ def test_tables_as_people_save_them(read, tmp_path):
     documents, log = read("in")
     assert documents == TEXTS * len(TABLES)
     assert "warning" not in log
+
+
+def test_a_table_with_no_text_column_is_one_document_and_says_so(read, refused, tmp_path):
+    files = {"a.csv": table(column="body"), "b.tsv": "context\ttext_id\n1\t2\n"}
+    for name, contents in files.items():
+        write(tmp_path / "in" / name, contents)
+    documents, log = read("in", env={"STOKER_PYTHON": "false"})
+    assert documents == list(files.values())
+    assert all(f'{name} has no column named "text"' in log for name in files)
+    assert read("in/a.csv")[0] == [files["a.csv"]]
+    assert read("in/a.csv", "--column", "body")[0] == TEXTS
+    assert 'no column named "text"' in refused("in/a.csv", "--format", "csv")
+    assert 'b.tsv has no column named "body"' in refused("in", "--column", "body")
 
 
 def test_a_table_without_quoting(read):

@@ -35,6 +35,19 @@ bool has_cell(std::string_view line, char delimiter, const std::string& cell) {
          cells.find(fmt::format("{0}\"{1}\"{0}", delimiter, cell)) != std::string::npos;
 }
 
+// Whether one of the lines where python/stoker/tables.py looks for a header has the cell "text".
+bool may_have_text_column(std::string_view start) {
+  constexpr int kHeaderLines = 21;
+  std::string cells = ",";
+  int lines = 0;
+  for (const char letter : start) {
+    if (letter == '\n' && ++lines == kHeaderLines) break;
+    if (letter == ' ' || letter == '"') continue;
+    cells += std::string_view(";\t|\n").find(letter) == std::string_view::npos ? letter : ',';
+  }
+  return lower_case(cells + ',').find(",text,") != std::string::npos;
+}
+
 std::string_view first_line(std::string_view start) {
   start.remove_prefix(std::min(start.find_first_not_of('\n'), start.size()));
   return start.substr(0, start.find('\n'));
@@ -56,9 +69,11 @@ const char* name_of(InputFormat format) {
 
 std::optional<InputFormat> records_in(std::string_view start, const std::string& column) {
   if (starts_like_json(start)) return InputFormat::json;
-  const std::string_view header = first_line(start).substr(0, 4096);
-  if (has_cell(header, '\t', column)) return InputFormat::tsv;
-  if (has_cell(header, ',', column) || has_cell(header, ';', column)) return InputFormat::csv;
+  const std::string header = lower_case(first_line(start).substr(0, 4096));
+  for (const char delimiter : {'\t', ',', ';', '|'}) {
+    if (!has_cell(header, delimiter, lower_case(column))) continue;
+    return delimiter == '\t' ? InputFormat::tsv : InputFormat::csv;
+  }
   return std::nullopt;
 }
 
@@ -67,8 +82,10 @@ InputFormat choose_format(std::string_view extension, std::string_view start,
   for (const std::string_view json : {".json", ".jsonl", ".jsonlines", ".ndjson"}) {
     if (extension == json) return InputFormat::json;
   }
-  if (extension == ".csv") return InputFormat::csv;
-  if (extension == ".tsv") return InputFormat::tsv;
+  if (extension == ".csv" || extension == ".tsv") {
+    if (!column && !may_have_text_column(start)) return InputFormat::text;
+    return extension == ".csv" ? InputFormat::csv : InputFormat::tsv;
+  }
   const std::string name = column.value_or("text");
   const std::optional<InputFormat> records = records_in(start, name);
   if (column && !found_in_folder && extension != ".txt") {

@@ -41,10 +41,15 @@ void refuse_zeros(std::string_view text, const std::string& name) {
       name);
 }
 
-// Its name says that it is one document, and its start that it is something else.
+// It is read as one document, and looks like something else.
 void warn_if_not_prose(std::string_view start, std::string_view extension,
                        const std::string& column, const std::string& name) {
-  if (const std::optional<InputFormat> records = records_in(start, column)) {
+  if (extension == ".csv" || extension == ".tsv") {
+    note(
+        "warning: {} has no column named \"text\", so it is read as one document, header and all; "
+        "for a document from each row, give `stoker prepare` --column NAME",
+        name);
+  } else if (const std::optional<InputFormat> records = records_in(start, column)) {
     note("{} is read as one document, though it starts like records; for those, give --format {}",
          name, name_of(*records));
   } else if (extension == ".txt" &&
