@@ -189,3 +189,15 @@ def test_another_build_with_the_same_model_is_pointed_out_once(tmp_path, capsys)
     assert "rebuilt" not in capsys.readouterr().err
     sweep(tmp_path, "[grid]\ntest.offset = [-0.1]", RunnerOn(build="second"))
     assert capsys.readouterr().err.count("warning: stoker was rebuilt") == 1
+
+
+def test_a_sweep_is_held_to_its_mixtures_weights(stoker, prose_shards, tmp_path):
+    mixture = f'[sources]\na = "{prose_shards}"\nb = "{prose_shards}"\n[[stages]]\n'
+    write_sweep(tmp_path, "a:3,b:1", BASELINE + WINNER)
+    assert "a mixture's .toml file" in stoker.refuses(*go_on(tmp_path))
+    write_sweep(tmp_path, "mix.toml", BASELINE + WINNER)
+    (tmp_path / "mix.toml").write_text(mixture + "weights = { a = 3, b = 1 }")
+    stoker(*go_on(tmp_path))
+    assert [row["status"] for row in rows_of(tmp_path / "out")] == ["keep", "keep"]
+    (tmp_path / "mix.toml").write_text(mixture + "weights = { a = 1, b = 1 }")
+    assert "has changed since the sweep began" in stoker.refuses(*go_on(tmp_path))

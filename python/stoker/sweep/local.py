@@ -48,7 +48,8 @@ class LocalRunner:
         if not Path(spec.data).exists():
             raise InputError(
                 f"the sweep's data, {spec.data}, does not exist; "
-                "`data` names a local folder or text file, relative to the sweep file"
+                "`data` names one local folder or file, relative to the sweep file. Write a "
+                "mixture or a pattern in a mixture's .toml file, and name that"
             )
         self._spec = spec
         self._inherited = () if lock is None else (lock,)
