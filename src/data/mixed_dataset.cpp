@@ -39,13 +39,6 @@ std::vector<Dataset> open_sources(const MixturePlan& plan, std::optional<Tokeniz
   return sources;
 }
 
-bool agree(const Tokenizer& smaller, const Tokenizer& larger) {
-  for (int32_t id = 0; id < smaller.vocab_size(); ++id) {
-    if (smaller.token(id) != larger.token(id)) return false;
-  }
-  return true;
-}
-
 // Returns the source whose tokenizer has the most ids, or the first if none has one.
 const Dataset& require_alike(const std::vector<Dataset>& sources, const MixturePlan& plan) {
   const auto ids = [](const Dataset& data) { return data.token_bytes.size(); };
@@ -62,7 +55,7 @@ const Dataset& require_alike(const std::vector<Dataset>& sources, const MixtureP
       if (!sources[lead].tokenizer) continue;
       note("warning: {} has no tokenizer, and its ids are taken for those of {}", plan.paths[i],
            plan.paths[lead]);
-    } else if (!agree(*source.tokenizer, *sources[lead].tokenizer)) {
+    } else if (!source.tokenizer->agrees_with(*sources[lead].tokenizer)) {
       fail("their tokenizers differ; prepare the first with --tokenizer and the second's folder");
     } else if (!std::equal(source.token_bytes.begin(), source.token_bytes.end(),
                            sources[lead].token_bytes.begin())) {
