@@ -175,6 +175,10 @@ Config Settings::resolve(const ConfigDefaults& defaults) const {
   const std::string_view usual = defaults.model ? preset_for(*defaults.model) : "tiny";
   const Preset preset = preset_named(preset_.empty() ? usual : preset_);
   Config config = recipe.value_or(preset.config);
+  // Sequences that filled the recipe's context fill a new one too.
+  if (recipe && config.train.sequence_length == config.model.context) {
+    config.train.sequence_length = 0;
+  }
   const bool was_wsd = config.optim.schedule == ScheduleKind::wsd;
   config.model.vocab = defaults.vocab.value_or(config.model.vocab);
   config.model = defaults.model.value_or(config.model);

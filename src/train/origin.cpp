@@ -71,7 +71,8 @@ void check_branch(const CheckpointNotes& parent, const Config& config) {
   if (!lines.empty()) {
     fail_input(
         "--from keeps the optimizer's state and the count of steps, so these cannot change:{}\n"
-        "Leave them out, or use --init with --keep-recipe, which starts a new optimizer",
+        "Leave them out. For another optimizer or batch, or for added tokens, use --init with "
+        "--keep-recipe, which starts a new optimizer",
         lines);
   }
   const TrainConfig& train = config.train;

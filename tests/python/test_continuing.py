@@ -157,6 +157,18 @@ def test_three_ranks_branch_as_one_does(train, tmp_path, prose):
     np.testing.assert_allclose(steps_of(tmp_path / "three"), steps_of(tmp_path / "one"), rtol=1e-4)
 
 
+@pytest.mark.parametrize("start", [("--from",), ("--keep-recipe", "--init")], ids=["from", "init"])
+@pytest.mark.parametrize(
+    ("first", "context", "length"), [("auto", 32, 32), ("auto", 8, 8), (8, 32, 8)]
+)
+def test_sequences_follow_a_new_context(train, tmp_path, start, first, context, length):
+    train("trunk", *SMALL, "train.steps=2", f"train.sequence_length={first}")
+    command = ("next", *start, tmp_path / "trunk", "train.steps=4", f"model.context={context}")
+    train(*command, "--stop-at", 3)
+    train(*command)
+    assert config_of(tmp_path / "next")["train"]["sequence_length"] == length
+
+
 def test_what_a_branch_cannot_do_is_named(train, tmp_path):
     trunk = tmp_path / "trunk"
     train("trunk", *SMALL, "train.steps=9", "--stop-at", 2)
