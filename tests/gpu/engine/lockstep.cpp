@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <cstring>
+#include <numeric>
 
 #include "backend/cpu/cpu_device.h"
 #include "backend/cpu/formats.h"
@@ -45,19 +46,25 @@ double last_place(DType type) {
 
 // Special-function instructions have 11 bits and FP8 sums 14. Attention rounds its weights to bf16.
 double tolerance_of(const KernelOp& op) {
-  // A weight's gradient stays in those 14 bits for 2,048 tokens, and each addition rounds down.
+  // Each addition to those 14 bits rounds towards zero, for up to 2,048 terms in a row.
   if (const auto* matmul = std::get_if<op::Matmul>(&op);
-      matmul != nullptr && matmul->accumulate && is_fp8(matmul->a.dtype)) {
-    return 2e-2;
+      matmul != nullptr && is_fp8(matmul->a.dtype)) {
+    return std::clamp(static_cast<double>(matmul->k()) * 0x1p-16, 3e-3, 2e-2);
   }
   const bool attends = std::holds_alternative<op::Attention>(op) ||
                        std::holds_alternative<op::AttentionBackward>(op);
   return attends ? 1e-2 : 3e-3;
 }
 
-// `before` is what an update started from, or empty.
+double norm_of(const std::vector<double>& numbers) {
+  return std::sqrt(std::inner_product(numbers.begin(), numbers.end(), numbers.begin(), 0.0));
+}
+
+// `before` is what an update started from, or empty. A sum whose terms cancel is judged against
+// `terms`, the norm that it would have had otherwise.
 std::string fault_in(const std::vector<double>& found, const std::vector<double>& truth,
-                     const std::vector<double>& before, DType type, double tolerance) {
+                     const std::vector<double>& before, DType type, double tolerance,
+                     double terms) {
   double excess = 0, norm = 0, overlap = 0, kept = 0;
   for (size_t i = 0; i < truth.size(); ++i) {
     const double start = before.empty() ? 0 : before[i];
@@ -68,7 +75,7 @@ std::string fault_in(const std::vector<double>& found, const std::vector<double>
     kept += start * start;
   }
   const bool is_integer = type == DType::i32 || type == DType::i64;
-  const double reference = norm + 1e-8 * kept + 1e-60;
+  const double reference = std::max(norm, terms * terms) + 1e-8 * kept + 1e-60;
   const double error = std::sqrt(excess / reference);
   // Single roundings may go either way, but not all the same way.
   const double lean = std::abs(overlap / reference);
@@ -111,6 +118,26 @@ class Lockstep {
     return numbers_in(on_cpu_(value));
   }
 
+  // Attention's row sums multiply a matmul's rounded result by a side input. If the model
+  // normalises attention's result, they are zero but for that rounding.
+  double terms_of(const KernelOp& op, Value result) {
+    const auto* matmul = std::get_if<op::Matmul>(&op);
+    const Sink* sums =
+        matmul != nullptr ? matmul->body.find(Sink::Kind::store_transposed) : nullptr;
+    if (sums == nullptr || sums->to != result) return 0;
+    const Body& body = matmul->body;
+    double gradient = 0, side = 0;
+    for (const Sink& sink : body.sinks) {
+      if (sink.kind != Sink::Kind::store || sink.to.cols != body.cols) continue;
+      gradient = norm_of(fetched(sink.to));
+    }
+    for (const Source& source : body.sources) {
+      if (source.value.dtype != DType::bf16 || source.value.cols != body.cols) continue;
+      side = norm_of(fetched(source.value)) / std::sqrt(source.value.size());
+    }
+    return gradient * side;
+  }
+
   void check(size_t index) {
     Node node = schedule_.graph.nodes[index];
     // Its bf16 iteration magnifies rounding in a gradient of low rank. tests/gpu/ops checks it.
@@ -147,8 +174,8 @@ class Lockstep {
         tolerance *= 2;
       }
       if (value.size() == 1) tolerance *= 30;  // a sum of everything mostly cancels
-      const std::string fault =
-          fault_in(found, truths[number], before[number], value.dtype, tolerance);
+      const std::string fault = fault_in(found, truths[number], before[number], value.dtype,
+                                         tolerance, terms_of(node.op, value));
       if (fault.empty()) continue;
       faults_.push_back(fmt::format("{}, result {}, {} ({}, {}): {}", describe(node), number,
                                     name_of(value.dtype), value.rows, value.cols, fault));
