@@ -1,12 +1,26 @@
 #include <gtest/gtest.h>
 
 #include "cpu/truths.h"
+#include "model/layers.h"
 
 namespace stoker::testing {
 namespace {
 
+int64_t packed_width(const HeadLayout& heads) { return heads.query_width() + 2 * heads.kv_width(); }
+
+std::array<Value, 3> parts_of(Value qkv, const HeadLayout& heads) {
+  return {qkv.col_range(0, heads.query_width()),
+          qkv.col_range(heads.query_width(), heads.kv_width()),
+          qkv.col_range(heads.query_width() + heads.kv_width(), heads.kv_width())};
+}
+
+Value qkv_of(const op::Attention& op) { return op.q.view(0, op.q.rows, op.q.pitch()); }
+
 op::Attention attention_of(Workbench& w, Value qkv, const HeadLayout& heads, int64_t window) {
-  return {.qkv = qkv,
+  const auto [q, k, v] = parts_of(qkv, heads);
+  return {.q = q,
+          .k = k,
+          .v = v,
           .heads = heads,
           .window = window,
           .out = w.blank(qkv.rows, heads.query_width()),
@@ -15,23 +29,22 @@ op::Attention attention_of(Workbench& w, Value qkv, const HeadLayout& heads, int
 
 void expect_right(Workbench& w, const op::Attention& op, double tolerance) {
   SCOPED_TRACE(::testing::Message() << "length " << op.heads.length << ", window " << op.window);
-  Table qkv = w[op.qkv];
-  const auto truth = [&] {
-    return true_attention(qkv, op.heads, op.window, w[op.document_starts]);
-  };
-  const op::AttentionBackward back{op, w.random(qkv.rows, op.out.cols),
-                                   w.blank(qkv.rows, qkv.cols)};
+  Table qkv = w[qkv_of(op)];
+  const auto truth = [&] { return true_attention(qkv, op.heads, op.window, w[op.first_keys]); };
+  const Value d_qkv = w.blank(qkv.rows, qkv.cols);
+  const op::AttentionBackward back{
+      op, w.random(qkv.rows, op.out.cols), {}, parts_of(d_qkv, op.heads)};
   w.run(op);
   w.run(back);
   EXPECT_LT(relative_error(w[op.out], truth()), tolerance);
-  EXPECT_LT(w.gradient_error(back.d_qkv, qkv, back.d_out, truth), tolerance);
+  EXPECT_LT(w.gradient_error(d_qkv, qkv, back.d_out, truth), tolerance);
 }
 
 TEST(Attention, GroupsAndWindowsMatchFloat64) {
   Workbench w;
   for (const HeadLayout heads : {HeadLayout{4, 2, 6, 131}, {3, 1, 18, 65}, {1, 1, 4, 200}}) {
     for (const int64_t window : {0, 1, 17, 64, 1000}) {
-      const Value qkv = w.random(2 * heads.length, heads.packed_width());
+      const Value qkv = w.random(2 * heads.length, packed_width(heads));
       expect_right(w, attention_of(w, qkv, heads, window), kRounding);
     }
   }
@@ -55,10 +68,12 @@ TEST(Attention, DocumentsHideWhatCameBefore) {
   const HeadLayout heads{2, 1, 8, 150};
   std::vector<int32_t> tokens(300, 1);
   for (const int place : {3, 64, 65, 140, 220}) tokens[place] = 0;
-  op::Attention op = attention_of(w, w.random(300, heads.packed_width()), heads, 70);
-  op.document_starts = w.blank(300, 1, DType::i32);
-  w.run(op::DocumentStarts{w.integers(tokens), op.document_starts, heads.length, 0});
-  const Table starts = w[op.document_starts];
+  op::Attention op = attention_of(w, w.random(300, packed_width(heads)), heads, 70);
+  op.first_keys = w.compute(
+      {w.integers(tokens)},
+      [&](const auto& in) { return as_index(document_starts(in[0], 0), heads.length); },
+      heads.length);
+  const Table starts = w[op.first_keys];
   for (const auto& [row, start] : {std::pair{2, 0}, {3, 3}, {139, 65}, {150, 0}, {299, 70}}) {
     EXPECT_EQ(starts(row, 0), start) << row;
   }
@@ -70,12 +85,12 @@ TEST(Attention, AKeyReachesOnlyTheQueriesInItsWindow) {
   const HeadLayout heads{1, 1, 8, 200};
   for (const int64_t window : {0, 1, 17, 200}) {
     for (const int64_t changed : {63, 64, 128}) {
-      Table qkv = w.random_table(heads.length, heads.packed_width());
+      Table qkv = w.random_table(heads.length, packed_width(heads));
       const op::Attention op = attention_of(w, w.put(qkv), heads, window);
       w.run(op);
       const Table before = w[op.out];
       for (int64_t c = 0; c < qkv.cols; ++c) qkv(changed, c) += 1;
-      w.write(op.qkv, qkv);
+      w.write(qkv_of(op), qkv);
       w.run(op);
       const Table after = w[op.out];
       for (int64_t r = 0; r < heads.length; ++r) {
@@ -89,8 +104,8 @@ TEST(Attention, WorkspaceDoesNotGrowWithLength) {
   Workbench w;
   const auto bytes = [&](int64_t length) {
     const HeadLayout heads{2, 1, 8, length};
-    const op::Attention op = attention_of(w, w.blank(length, heads.packed_width()), heads, length);
-    return w.target().workspace_bytes(op::AttentionBackward{op, op.out, op.qkv});
+    const op::Attention op = attention_of(w, w.blank(length, packed_width(heads)), heads, length);
+    return w.target().workspace_bytes(op::AttentionBackward{op, op.out, {}, {op.q, op.k, op.v}});
   };
   EXPECT_EQ(bytes(1024), bytes(4096));
 }

@@ -34,9 +34,15 @@ class LargeIndex : public ::testing::Test {
 };
 
 TEST_F(LargeIndex, TheLastRowOfATableIsReadAndAddedTo) {
-  const op::Embed op{w.integers({kLast}), huge, {}, w.blank(1, kCols)};
-  w.run(op);
-  w.run(op::EmbedBackward{op.tokens, w.integers({0}), op.out, huge});
+  const Value index = w.integers({kLast});
+  const Value read = w.compute({index, huge}, [](const auto& in) { return gather(in[1], in[0]); });
+  w.run(op::Rows{
+      {.rows = 1,
+       .cols = kCols,
+       .sources = {{read}},
+       .steps = {{.op = ir::Op::input, .map = {kCols, 1}, .by_row = true}},
+       .sinks = {
+           {.kind = Sink::Kind::scatter, .to = huge, .order = w.integers({0}), .keys = index}}}});
   EXPECT_EQ(relative_error(w[last_row], 2 * row), 0);
 }
 

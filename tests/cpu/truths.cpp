@@ -107,7 +107,8 @@ Table true_losses(const Table& logits, const std::vector<int32_t>& targets, int6
 Table rotation_table(const HeadLayout& heads) {
   const int64_t half = heads.head_size / 2;
   return tabulate(heads.length, heads.head_size, [&](int64_t position, int64_t c) {
-    const double angle = 0.7 * static_cast<double>(position * (c % half + 1));
+    const double angle = static_cast<double>(position) *
+                         std::pow(100, -static_cast<double>(c % half) / static_cast<double>(half));
     return c < half ? std::cos(angle) : std::sin(angle);
   });
 }

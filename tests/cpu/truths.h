@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cpu/workbench.h"
+#include "model/model_config.h"
 
 // The forward ops in float64, straight from their definitions. An empty table is an absent operand.
 namespace stoker::testing {
@@ -16,7 +17,7 @@ Table true_attention(const Table& qkv, const HeadLayout& heads, int64_t window,
 Table true_losses(const Table& logits, const std::vector<int32_t>& targets, int64_t vocab,
                   double cap);
 
-// Cosines, then sines, of arbitrary angles.
+// Cosines, then sines, of the angles for a base of 100.
 Table rotation_table(const HeadLayout& heads);
 
 }  // namespace stoker::testing

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "backend/cpu/cpu_device.h"
+#include "compile/compiler.h"
 #include "core/arithmetic.h"
 #include "core/error.h"
 
@@ -46,12 +47,8 @@ double relative_error(const Table& got, const Table& truth) {
   return std::isnan(error) ? INFINITY : error;
 }
 
-Workbench::Workbench()
-    : device_(open_cpu_device()),
-      master_(device_->allocate(kRegionBytes)),
-      gradients_(device_->allocate(kRegionBytes)) {
+Workbench::Workbench() : device_(open_cpu_device()), master_(device_->allocate(kRegionBytes)) {
   bind(Region::master, master_.get());
-  bind(Region::gradients, gradients_.get());
 }
 
 Value Workbench::blank(int64_t rows, int64_t cols, DType dtype) {
@@ -95,14 +92,14 @@ void Workbench::write(Value value, const Table& table) {
 Table Workbench::operator[](Value value) const {
   const Tensor tensor = bindings_(value);
   return tabulate(value.rows, value.cols, [&](int64_t r, int64_t c) -> double {
-    const int64_t i = r * value.cols + c;
+    const int64_t i = r * value.pitch() + c;
     if (is_fp8(value.dtype)) return fp8_to_float(tensor.as<uint8_t>()[i], value.dtype);
     if (value.dtype == DType::i32) return tensor.as<int32_t>()[i];
     return tensor.as<float>()[i];
   });
 }
 
-void Workbench::run(Op op) {
+void Workbench::run(KernelOp op) {
   Graph graph(DType::f32);
   graph.append(std::move(op));
   run(graph);
@@ -116,7 +113,25 @@ void Workbench::run(const Graph& graph) {
   device_->compile(graph, bindings)->run();
 }
 
-void Workbench::clear_gradients() { device_->fill(gradients_.get(), 0, used_bytes_); }
+Value Workbench::compute(const std::vector<Value>& inputs, const Formula& formula, int64_t length) {
+  ir::Graph graph;
+  Frame frame{.tokens = inputs.front().rows, .length = length, .bound = inputs};
+  std::vector<ir::Expr> operands;
+  for (const Value& input : inputs) {
+    operands.push_back(
+        make(graph, {.op = ir::Op::input,
+                     .shape = {input.rows == frame.tokens ? ir::kTokens : input.rows, input.cols},
+                     .a = std::ssize(operands),
+                     .is_int = input.dtype == DType::i32}));
+  }
+  const ir::Expr result = formula(operands);
+  graph.roots = {result.id};
+  frame.bound.push_back(
+      blank(frame.tokens, result.cols(), result.node().is_int ? DType::i32 : DType::f32));
+  bind(Region::constants, graph.tables.data());
+  run(compile_forward(graph, frame, target()));
+  return frame.bound.back();
+}
 
 double Workbench::gradient_error(Value gradient, Table& input, Value d_out,
                                  const std::function<Table()>& truth) {

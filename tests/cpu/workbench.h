@@ -5,6 +5,7 @@
 
 #include "backend/device.h"
 #include "core/random.h"
+#include "ir/expr.h"
 
 namespace stoker::testing {
 
@@ -50,9 +51,12 @@ class Workbench {
     bindings_.regions.at(static_cast<size_t>(region)) = static_cast<std::byte*>(memory);
   }
 
-  void run(Op op);
+  void run(KernelOp op);
   void run(const Graph& graph);
-  void clear_gradients();
+  // Compiles and runs a formula of `inputs`. Those with as many rows as the first have one for each
+  // token, and its sequences have `length` of them.
+  using Formula = std::function<ir::Expr(const std::vector<ir::Expr>&)>;
+  Value compute(const std::vector<Value>& inputs, const Formula& formula, int64_t length = 1);
   const Target& target() const { return device_->select_kernels({}); }
 
   // How far `gradient` is from that of dot(d_out, truth()) with respect to `input`, relative to its
@@ -62,7 +66,7 @@ class Workbench {
 
  private:
   std::unique_ptr<Device> device_;
-  Allocation master_, gradients_;
+  Allocation master_;
   Bindings bindings_;
   int64_t used_bytes_ = 0;
   Random random_{1};

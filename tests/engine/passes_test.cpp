@@ -2,22 +2,11 @@
 
 #include "backend/cpu/cpu_device.h"
 #include "compile/cost.h"
-#include "engine/runs.h"
+#include "engine/card_like.h"
+#include "engine/truth.h"
 
 namespace stoker::testing {
 namespace {
-
-int64_t count_forward(const Step& step, const std::string& text) {
-  return std::ranges::count_if(step.plan.pass.graph.nodes, [&](const Node& node) {
-    return node.phase == Phase::forward && describe(node).find(text) != std::string::npos;
-  });
-}
-
-int64_t count_named(const Step& step, const std::string& text) {
-  return std::ranges::count_if(step.plan.pass.graph.nodes, [&](const Node& node) {
-    return describe(node).find(text) != std::string::npos;
-  });
-}
 
 template <typename Kind>
 int64_t count_of(const Step& step) {
@@ -26,54 +15,56 @@ int64_t count_of(const Step& step) {
   });
 }
 
-// The CPU has a kernel for every fusion, even those that do not pay there.
-class FusesAll final : public Target {
- public:
-  explicit FusesAll(const Target& cpu) : cpu_(&cpu) {}
-
-  DType compute_type() const override { return cpu_->compute_type(); }
-  bool can_fuse(const Op& /*op*/) const override { return true; }
-  int64_t workspace_bytes(const Op& op) const override { return cpu_->workspace_bytes(op); }
-  std::string kernel_name(const Op& op) const override { return cpu_->kernel_name(op); }
-  int64_t loss_chunk_rows(int64_t /*vocab*/) const override { return 40; }
-
- private:
-  const Target* cpu_;
-};
-
 class Passes : public ::testing::TestWithParam<std::string> {
  protected:
   Step run() { return run_step(*cpu, request); }
 
   std::unique_ptr<Device> cpu = open_cpu_device(1);
+  const CardLike card{cpu->select_kernels({}), DType::f32};
   PlanRequest request = small_request(GetParam());
 };
+
+// Small enough for the evaluator.
+PlanRequest tiny_request(const std::string& name) {
+  PlanRequest request = small_request(name, 8);
+  request.model.width = 32;
+  request.model.hidden = 48;
+  request.model.head_size = 16;
+  request.model.window = 3;
+  request.step_sequences = 2;
+  return request;
+}
+
+TEST_P(Passes, TheStepMatchesFloat64AndItsDifferences) {
+  expect_true_step(*cpu, tiny_request(GetParam()), 1e-5);
+}
 
 TEST_P(Passes, FusedEqualsUnfused) {
   const Step fused = run();
   request.fuse = false;
   const Step unfused = run();
   expect_same_step(fused, unfused, 1e-6, 1e-5);
-  EXPECT_EQ(count_of<op::Activation>(unfused), 3);
-  EXPECT_EQ(count_of<op::Activation>(fused) + count_of<op::ActivationBackward>(fused) +
-                count_of<op::Rotary>(fused) + count_of<op::RotaryBackward>(fused),
-            0);
-  EXPECT_EQ(count_forward(fused, "+value_embed"), count_of<op::ValueEmbed>(unfused));
-  if (GetParam() == "gpt2") {
-    EXPECT_EQ(4 * count_of<op::ColumnSum>(fused), count_of<op::ColumnSum>(unfused));
+  EXPECT_LT(2 * count_of<op::Rows>(fused), count_of<op::Rows>(unfused));
+  for (Node node : unfused.plan.pass.graph.nodes) {
+    EXPECT_EQ(bodies_of(node.op).size(), std::holds_alternative<op::Rows>(node.op) ? 1 : 0);
   }
-  EXPECT_EQ(count_forward(fused, "+residual"), 6);
-  EXPECT_EQ(count_of<op::MatmulNorm>(fused), 6);
-  EXPECT_GE(count_of<op::MatmulNormBackward>(fused), 6);
-  EXPECT_EQ(count_named(fused, "+head_dots"), 3);
 }
 
 TEST_P(Passes, LossFromOddsEqualsCrossEntropy) {
-  const Step fused = run_step(*cpu, request, FusesAll(cpu->select_kernels(request.kernels())));
+  const Step fused = run_step(*cpu, request, card);
   request.fuse = false;
   expect_same_step(fused, run(), 1e-6, 1e-5);
   EXPECT_EQ(count_of<op::CrossEntropy>(fused), 0);
-  EXPECT_EQ(count_named(fused, "+softmax_odds"), 3);
+  EXPECT_EQ(count_of<op::OddsLoss>(fused), 2);
+}
+
+TEST_P(Passes, Bf16IsNearFullPrecision) {
+  const Step exact = run();
+  const CardLike rounding(card, DType::bf16);
+  for (const bool fuse : {true, false}) {
+    request.fuse = fuse;
+    expect_same_step(run_step(*cpu, request, rounding), exact, 2e-3, 0.03);
+  }
 }
 
 TEST_P(Passes, TheHeadsInputGradientKeepsItsTinyTermsInFp8) {
@@ -82,7 +73,8 @@ TEST_P(Passes, TheHeadsInputGradientKeepsItsTinyTermsInFp8) {
   const std::vector<Node>& nodes = plan.pass.graph.nodes;
   const auto node = std::ranges::find(nodes, "head.d_input", &Node::label);
   ASSERT_NE(node, nodes.end());
-  EXPECT_TRUE(is_fp8(matmul_in(node->op)->a.dtype) && matmul_in(node->op)->has_tiny_terms);
+  const auto& matmul = std::get<op::Matmul>(node->op);
+  EXPECT_TRUE(is_fp8(matmul.a.dtype) && matmul.has_tiny_terms);
 }
 
 TEST_P(Passes, RecomputationChangesMemoryAndNotResults) {
@@ -117,6 +109,14 @@ TEST_P(Passes, ChunksOfTheLossMeetExactly) {
   expect_same_step(run(), chunked, 1e-5, 1e-5);
 }
 
+TEST_P(Passes, Fp8RoundsAsItsIrSays) {
+  request = tiny_request(GetParam());
+  for (const Recompute level : {Recompute::none, Recompute::activations, Recompute::layers}) {
+    request.recompute = level;
+    expect_true_fp8_step(*cpu, request, card);
+  }
+}
+
 // e5m2 has two mantissa bits, so one cast alone is off by about 6%.
 TEST_P(Passes, Fp8IsNearFullPrecisionWhetherFusedOrRecomputed) {
   const Step exact = run();
@@ -125,14 +125,13 @@ TEST_P(Passes, Fp8IsNearFullPrecisionWhetherFusedOrRecomputed) {
   expect_same_step(fused, exact, 2e-2, 0.25);
   EXPECT_GT(fused.plan.flops.model_fp8, fused.plan.flops.model / 2);
 
-  request.recompute = Recompute::layers;
-  expect_same_step(run(), fused, 1e-6, 1e-5);
-  request.recompute = Recompute::none;
   request.fuse = false;
-  const Step unfused = run();
-  expect_same_step(unfused, exact, 2e-2, 0.25);
-  EXPECT_NEAR(unfused.summary.loss, fused.summary.loss, 1e-3);
-  EXPECT_LT(count_of<op::Quantize>(fused), count_of<op::Quantize>(unfused));
+  EXPECT_NEAR(run().summary.loss, fused.summary.loss, 1e-3);
+  request.fuse = true;
+  request.recompute = Recompute::layers;
+  const Step recomputed = run();
+  EXPECT_NEAR(recomputed.summary.loss, fused.summary.loss, 1e-6);
+  expect_same_step(recomputed, exact, 2e-2, 0.25);
   EXPECT_EQ(count_of<op::QuantizeGroup>(fused), 1);
 }
 
@@ -142,29 +141,16 @@ TEST(LossFromOdds, HoldsForTargetsFarBehindTheBestToken) {
   const Target& target = cpu->select_kernels(request.kernels());
   const Step truth = run_step(*cpu, request, target, kSteepHead);
   EXPECT_GT(truth.summary.loss, 40);
-  expect_same_step(run_step(*cpu, request, FusesAll(target), kSteepHead), truth, 1e-4, 1e-4);
+  expect_same_step(run_step(*cpu, request, CardLike(target, DType::f32), kSteepHead), truth, 1e-4,
+                   1e-4);
 }
 
 TEST(LossFromOdds, StaysFiniteBeyondItsRange) {
   const std::unique_ptr<Device> cpu = open_cpu_device(1);
   const PlanRequest request = small_request("llama");
-  const Step step = run_step(*cpu, request, FusesAll(cpu->select_kernels(request.kernels())), 1e4);
+  const Step step = run_step(*cpu, request, CardLike(cpu->select_kernels({}), DType::f32), 1e4);
   EXPECT_GT(step.summary.loss, TrainConfig{}.max_loss);
   EXPECT_TRUE(std::isfinite(step.summary.loss) && std::isfinite(step.summary.grad_norm));
-}
-
-TEST(EmbeddingNorm, GradientMayBeSummedByTokenFirst) {
-  const std::unique_ptr<Device> cpu = open_cpu_device(1);
-  for (const bool embed_mix : {false, true}) {
-    PlanRequest request = small_request("autoresearch", 128);
-    request.model.vocab = 100;
-    request.model.embed_mix = embed_mix;
-    const Step fused = run_step(*cpu, request);
-    EXPECT_EQ(count_of<op::TableNormBackward>(fused), 1);
-    EXPECT_EQ(count_of<op::Mix>(fused), 0);
-    request.fuse = false;
-    expect_same_step(fused, run_step(*cpu, request), 1e-6, 1e-5);
-  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Models, Passes, ::testing::ValuesIn(kSmallModels),

@@ -1,9 +1,9 @@
 #include <gmock/gmock.h>
 
 #include "backend/cpu/cpu_device.h"
-#include "compile/dataflow.h"
 #include "core/arithmetic.h"
 #include "core/error.h"
+#include "engine/random_models.h"
 #include "engine/runs.h"
 #include "runtime/fp8_scaling.h"
 
@@ -31,16 +31,20 @@ void expect_no_live_overlap(const Schedule& schedule) {
     size_t first, last;
   };
   std::vector<Span> spans;
-  const Dataflow flow(schedule.graph);
-  for (int32_t buffer = kRegionCount; buffer < schedule.graph.buffer_count(); ++buffer) {
-    const Value value = schedule.graph.whole_temporary(buffer);
-    const auto& uses = flow.uses(value);
-    if (uses.empty()) continue;
-    EXPECT_FALSE(uses.front().reads) << "read before it is written";
-    const int64_t offset = schedule.memory.buffer_offsets[buffer];
-    spans.push_back({offset, offset + value.bytes(), uses.front().node, uses.back().node});
-  }
+  std::map<int32_t, size_t> span_of;  // by buffer
   for (size_t node = 0; node < schedule.graph.nodes.size(); ++node) {
+    KernelOp op = schedule.graph.nodes[node].op;
+    const Operands operands = operands_of(op);
+    for (const Value* value : operands.all()) {
+      if (!value->is_temporary()) continue;
+      if (span_of.try_emplace(value->buffer, spans.size()).second) {
+        EXPECT_GT(std::ranges::count(operands.writes, value), 0) << "read before it is written";
+        const int64_t offset = schedule.memory.buffer_offsets[value->buffer];
+        spans.push_back(
+            {offset, offset + schedule.graph.whole_temporary(value->buffer).bytes(), node});
+      }
+      spans[span_of[value->buffer]].last = node;
+    }
     const int64_t offset = schedule.memory.workspace_offsets[node];
     spans.push_back({offset, offset + schedule.memory.workspace_bytes[node], node, node});
   }
@@ -70,7 +74,7 @@ TEST(MemoryPlan, LiveTensorsNeverShareBytesInRandomModels) {
       *option = coin();
     }
     request.recompute = static_cast<Recompute>(random.below(3));
-    const RunPlan plan = plan_on_cpu(request);
+    const RunPlan plan = plan_on_cpu(trial % 4 == 0 ? random_request(trial, false) : request);
     SCOPED_TRACE(trial);
     expect_no_live_overlap(plan.pass);
     expect_no_live_overlap(plan.evaluate);

@@ -108,7 +108,7 @@ class RandomModel : public ModelBuilder {
     const std::string own = name("linear");
     const bool bias = dice_.one_in(3);
     const Expr y = kept(linear(own, x, outputs, kInit, bias));
-    return kind == 1 ? y - linear(own, sin(x), outputs, kInit, bias) : y;
+    return kind == 1 ? y + 0.5 * linear(own, cos(x), outputs, kInit, bias) : y;
   }
 
   // Any width on the CPU. On a GPU, only one that becomes row sums.

@@ -26,6 +26,45 @@ int main() {
 }
 """
 
+RESEARCHER = """
+#include <cstdio>
+#include "model/decoder.h"
+#include "optim/rules.h"
+#include "train/setup.h"
+using namespace stoker;
+
+struct Smear : Decoder {
+  using Decoder::Decoder;
+  Expr embed() override {
+    const Expr x = Decoder::embed();
+    return x + sigmoid(linear("smear", slice(x, 0, 24), 1, from_stream())) * shift(x);
+  }
+};
+
+ParameterGroup signum(const Parameter&, const OptimConfig&, const ModelConfig&) {
+  return {"signum", [](Update& u) {
+    const Expr old = u.state("velocity");
+    return u.weights - u.setting(0.003) * sign(u.set(old, 0.5 * old + u.gradient));
+  }};
+}
+
+int main() {
+  Config config = Settings::from_arguments({"tiny", "model.layers=1"}).resolve();
+  config.model.definition = define<Smear>;
+  config.optim.grouping = signum;
+  const PlanRequest request{config.model, config.optim, 16, 1};
+  const auto device = open_device("cpu");
+  Engine engine(*device, plan_run(request, device->select_kernels(request.kernels())));
+  engine.initialize(0);
+  const std::vector<int32_t> tokens{3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8, 9, 7, 9, 3, 2};
+  for (int step = 0; step < 30; ++step) {
+    std::printf("%f ", engine.compute_gradients(tokens).loss);
+    engine.update({});
+  }
+  for (const StateTensor& tensor : engine.state()) std::printf("%s ", tensor.name.c_str());
+}
+"""
+
 
 @pytest.fixture(scope="module")
 def build_options(stoker):
@@ -81,3 +120,20 @@ def test_find_package_links_the_installed_engine(stoker, build_options, tmp_path
     subprocess.check_call([cmake, "-S", tmp_path, "-B", build], env=environment)
     subprocess.check_call([cmake, "--build", build])
     assert Stoker(build / "consumer")().stdout == "3 layers"
+
+
+def test_installed_headers_take_a_new_model_and_rule(stoker, build_options, tmp_path):
+    cmake, prefix = build_options["CMAKE_COMMAND"], tmp_path / "prefix"
+    subprocess.check_call([cmake, "--install", stoker.binary.parent, "--prefix", prefix])
+    (tmp_path / "main.cpp").write_text(RESEARCHER)
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.22)\nproject(idea CXX)\n"
+        "find_package(stoker REQUIRED)\nadd_executable(idea main.cpp)\n"
+        "target_link_libraries(idea stoker::stoker)\n"
+    )
+    build = tmp_path / "build"
+    subprocess.check_call([cmake, "-S", tmp_path, "-B", build, f"-DCMAKE_PREFIX_PATH={prefix}"])
+    subprocess.check_call([cmake, "--build", build])
+    words = Stoker(build / "idea")().stdout.split()
+    assert float(words[29]) < float(words[0]) / 2
+    assert {"smear", "velocity.smear"} <= set(words[30:])

@@ -128,7 +128,7 @@ TEST(Spikes, AZScoreNeedsAFullWindow) {
 
 TEST(Throughput, MatchesAutoresearchsPublishedCount) {
   const FlopCounts flops =
-      count_flops(Settings::from_arguments({"autoresearch"}).resolve().model, 2048);
+      count_flops(trace(Settings::from_arguments({"autoresearch"}).resolve().model).graph, 2048);
   EXPECT_EQ(flops.model, 217'092'096);
   EXPECT_EQ(flops.dense, 239'078'400);
   EXPECT_EQ(flops.hardware, 223'913'472);

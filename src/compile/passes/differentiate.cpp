@@ -3,6 +3,7 @@
 #include "compile/passes/adjoint.h"
 #include "compile/passes/passes.h"
 #include "compile/passes/slopes.h"
+#include "core/arithmetic.h"
 #include "core/error.h"
 
 namespace stoker {
@@ -18,6 +19,19 @@ bool is_relu(const Expr& x) {
     return node.op == Op::constant && node.number == 0;
   };
   return x.node().op == Op::max && is_zero(x.in(1).node());
+}
+
+Expr as_stored(Expr x) { return make(*x.graph, {Op::barrier, {x.id}, x.shape(), -1}); }
+
+// The sum of x's pieces of `cols` columns. Many are added in stages, which keeps each body short.
+Expr folded(Expr x, int64_t cols) {
+  constexpr int64_t kMostTerms = 16;
+  const int64_t width = ceil_div(x.cols() / cols, kMostTerms) * cols;
+  Expr total = slice(x, 0, width);
+  for (int64_t first = width; first < x.cols(); first += width) {
+    total = total + pad(slice(x, first, std::min(width, x.cols() - first)), 0, width);
+  }
+  return width == cols ? total : folded(as_stored(total), cols);
 }
 
 class Backward {
@@ -153,7 +167,7 @@ class Backward {
   }
 
   void propagate(Expr y, const Term& d_y) {
-    const ir::Node node = y.node();
+    const ir::Node node = graph_[y.id];  // a copy, since adding nodes moves them
     if (ir::is_scalar(node.op)) return through_scalar(y, d_y);
     const Expr x = y.in(0);
     if (node.op == Op::row_sum) return add(x, d_y);
@@ -163,17 +177,12 @@ class Backward {
       case Op::row_max: {
         // Storing x may round it, and then nothing would equal y. So it is searched as stored.
         const int64_t group = x.cols() / y.cols();
-        const Expr stored = make(graph_, {Op::barrier, {x.id}, x.shape(), -1});
+        const Expr stored = as_stored(x);
         const Expr is_largest = equal(stored, largest(stored, group));
         return add(x, {d, {is_largest, 1 / sum(is_largest, group)}});
       }
-      case Op::tile: {
-        Expr folded = slice(d, 0, x.cols());
-        for (int64_t first = x.cols(); first < y.cols(); first += x.cols()) {
-          folded = folded + slice(d, first, x.cols());
-        }
-        return add(x, {folded});
-      }
+      case Op::tile:
+        return add(x, {folded(d, x.cols())});
       case Op::roll:
         return add(x, {roll(d, node.a, -node.b)});
       case Op::slice:
@@ -224,7 +233,7 @@ class Backward {
 
   // The gradient is `d` times `row_scales`, if present. Those commute with both matmuls.
   void through_matmul(Expr y, Expr d, Expr row_scales, bool has_tiny_terms = false) {
-    const ir::Node forward = y.node();
+    const ir::Node forward = graph_[y.id];
     const Expr x = y.in(0), weight = y.in(1);
     const auto product = [&](MatmulLayout layout, Expr other, Shape shape, const char* label) {
       graph_.origin.label = forward.origin.label + label;

@@ -44,28 +44,6 @@ Table true_muon_direction(const Table& gradient) {
   return std::sqrt(dot(x, x) / dot(y, y)) * y;
 }
 
-TEST(AdamW, MatchesFloat64) {
-  Workbench w;
-  constexpr int64_t kSize = 40008;
-  const op::AdamW op{{w.random(1, kSize), w.random(1, kSize)},
-                     w.random(1, kSize),
-                     w.put(tabulate(1, kSize, [](int64_t, int64_t i) { return 1 + i % 7; })),
-                     put_settings(w),
-                     {.rate = 2, .beta1 = 0.75, .beta2 = 0.875, .epsilon = 0.125, .decay = 0.25}};
-  const Table weights = w[op.slice.master], g = 0.75 * w[op.slice.gradient];
-  const Table m = 0.75 * w[op.first_moment] + 0.25 * g;
-  const Table v = 0.875 * w[op.second_moment] +
-                  tabulate(1, kSize, [&](int64_t, int64_t i) { return g(0, i) * g(0, i) / 8; });
-  const Table step = tabulate(1, kSize, [&](int64_t, int64_t i) {
-    return m(0, i) / (1 - std::pow(0.75, 3)) /
-           (std::sqrt(v(0, i) / (1 - std::pow(0.875, 3))) + 0.125);
-  });
-  w.run(op);
-  EXPECT_LT(relative_error(w[op.first_moment], m), kRounding);
-  EXPECT_LT(relative_error(w[op.second_moment], v), kRounding);
-  EXPECT_LT(relative_error(w[op.slice.master], 0.75 * weights + -1 * step), kRounding);
-}
-
 TEST(Muon, MatchesFloat64WhenTallSquareAndWide) {
   Workbench w;
   for (const auto& [rows, cols] : {std::pair{37, 11}, {13, 13}, {11, 37}, {1, 32}}) {
