@@ -19,6 +19,8 @@ target_link_libraries(stoker_engine INTERFACE stoker_train)
 target_compile_features(stoker_engine INTERFACE cxx_std_20)
 
 get_property(libraries GLOBAL PROPERTY STOKER_LIBRARIES)
+# A CPU build links only some of them, and building the binary alone must leave it installable.
+add_dependencies(stoker ${libraries})
 install(TARGETS stoker_engine ${libraries} EXPORT stoker INCLUDES DESTINATION ${header_folder})
 install(EXPORT stoker NAMESPACE stoker:: FILE stoker-targets.cmake DESTINATION ${package_folder})
 install(DIRECTORY src/ DESTINATION ${header_folder} FILES_MATCHING PATTERN *.h
