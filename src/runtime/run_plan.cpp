@@ -6,6 +6,7 @@
 #include "compile/compiler.h"
 #include "core/arithmetic.h"
 #include "core/error.h"
+#include "model/gpu_sizes.h"
 
 namespace stoker {
 namespace {
@@ -206,16 +207,15 @@ std::vector<int64_t> micro_batches_to_try(const PlanRequest& request, const Targ
   return sizes;
 }
 
-// The GPU's kernels move 16 bytes at a time.
-void validate_for_gpu(const ModelConfig& model) {
-  for (const auto& [key, size] :
-       {std::pair{"width", model.width},
-        {"hidden", model.hidden},
-        {"gate_channels", model.value_embeddings ? model.gate_channels : 0}}) {
-    if (size % 8 == 0) continue;
-    fail_input("model.{} is {}, but a GPU needs a multiple of 8; try {}, or train.device=cpu", key,
-               size, round_up(size, 8));
-  }
+// Whether that much smaller a pass than `tried` could fit. Activations shrink at most in
+// proportion, give or take how well they pack.
+bool may_fit(const RunPlan& tried, int64_t micro_batch) {
+  constexpr double kPacking = 0.8;
+  const double share =
+      static_cast<double>(micro_batch) / static_cast<double>(tried.request.micro_batch);
+  const int64_t by_pass = tried.arena_bytes + tried.region_bytes[static_cast<size_t>(Region::io)];
+  const int64_t left = tried.request.memory_bytes - (tried.peak_bytes() - by_pass);
+  return kPacking * share * static_cast<double>(by_pass) <= static_cast<double>(left);
 }
 
 [[noreturn]] void refuse(const PlanRequest& asked, const RunPlan& smallest) {
@@ -238,16 +238,23 @@ void validate_for_gpu(const ModelConfig& model) {
 }  // namespace
 
 KernelRequest PlanRequest::kernels() const {
-  int64_t window = length;
-  for (int64_t layer = 0; layer < model.layers; ++layer) {
-    window = std::min(window, model.window_of(layer));
+  validate(model);
+  KernelRequest request{.attention = portable && attention == "auto" ? "portable" : attention,
+                        .heads = {model.heads, model.kv_heads, model.head_size, length},
+                        .window = length,
+                        .deterministic = deterministic,
+                        .portable = portable};
+  // One kernel serves every attention, and is tried with the last one's heads.
+  const ir::Graph graph = trace(model).graph;
+  for (ir::Id id = 0; id < graph.size(); ++id) {
+    const ir::Node& node = graph[id];
+    if (node.op != ir::Op::attention) continue;
+    request.heads = {node.shape.cols / node.a, graph[node.in[1]].shape.cols / node.a, node.a,
+                     length};
+    request.window = std::min(request.window, node.b);
+    request.document_mask |= node.in.size() > 3;
   }
-  return {.attention = portable && attention == "auto" ? "portable" : attention,
-          .heads = {model.heads, model.kv_heads, model.head_size, length},
-          .window = window,
-          .document_mask = model.document_separator >= 0,
-          .deterministic = deterministic,
-          .portable = portable};
+  return request;
 }
 
 int64_t RunPlan::first_pass_of(int32_t rank) const {
@@ -282,6 +289,8 @@ RunPlan plan_run(const PlanRequest& request, const Target& target) {
   for (const Recompute level : levels) {
     attempt.recompute = level;
     for (const int64_t size : sizes) {
+      const bool is_last = level == levels.back() && size == sizes.back();
+      if (size != sizes.front() && !is_last && !may_fit(plan, size)) continue;
       attempt.micro_batch = size;
       plan = plan_exactly(attempt, model, target);
       if (request.memory_bytes == 0 || plan.peak_bytes() <= request.memory_bytes) return plan;
