@@ -41,7 +41,8 @@ class ModelBuilder {
   ModelBuilder& operator=(const ModelBuilder&) = delete;
   virtual ~ModelBuilder() = default;
 
-  // Each token's loss, (tokens, 1). Training lowers its mean.
+  // Each token's loss, (tokens, 1). Training lowers its mean, and validation reports it, so
+  // multiply any further term by is_training(). Sampling uses the head_loss that is made first.
   virtual Expr loss() = 0;
 
   TracedModel finish();
@@ -69,8 +70,8 @@ class ModelBuilder {
   Expr setting(double value) { return ir::setting(graph, value); }
   Expr position() { return ir::position(graph); }
 
-  // (tokens, cols), uniform from 0 to 1. They follow from each sequence's tokens,
-  // so a resumed run draws the same ones.
+  // (tokens, cols), uniform from 0 to 1. They follow from train.seed, the step and each
+  // sequence's tokens, so a resumed run draws the same ones.
   Expr random(int64_t cols);
   // 1 while training and 0 while evaluating.
   Expr is_training();

@@ -225,14 +225,18 @@ void Engine::run_pass(const int32_t* rows, bool is_last) {
   }
 }
 
-// A sequence's seed follows from its tokens alone, so neither a resume nor the ranks change it.
+void Engine::seed_draws(uint64_t seed, int64_t step) {
+  draws_ = checksum(fmt::format("{} {}", seed, step));
+}
+
+// A sequence's place in the step does not count, so neither micro-batch nor ranks change its seed.
 void Engine::write_seeds(const int32_t* rows) {
   const int64_t length = plan_.request.length;
   std::vector<int32_t> seeds;
   for (int64_t row = 0; row < plan_.request.micro_batch; ++row) {
     const std::string_view bytes(reinterpret_cast<const char*>(rows + row * (length + 1)),
                                  length * kTokenBytes);
-    seeds.insert(seeds.end(), length, static_cast<int32_t>(checksum(bytes) >> 33 | 1));
+    seeds.insert(seeds.end(), length, static_cast<int32_t>((checksum(bytes) ^ draws_) >> 33 | 1));
   }
   device_->copy(address(plan_.io.seeds), seeds.data(), plan_.io.seeds.bytes());
   device_->synchronize();

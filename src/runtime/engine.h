@@ -62,6 +62,10 @@ class Engine {
   void* address(Value value) const;
   const Bindings& bindings() const { return bindings_; }
 
+  // For a model that draws random numbers: until the next call, they follow from these two and from
+  // each sequence's tokens.
+  void seed_draws(uint64_t seed, int64_t step);
+
   // Runs all the passes of one step and waits. `rows` holds step_sequences rows of length + 1
   // tokens, best in memory from Device::allocate_host. `while_running` is called once the work is
   // queued: host work done there costs no time on a GPU.
@@ -104,6 +108,7 @@ class Engine {
   std::vector<Compiled> pass_parts_;  // one, unless ranks exchange gradients between them
   Compiled measure_, update_, evaluate_, refresh_;
   UpdateSettings settings_;  // outlives its copy to the device
+  uint64_t draws_ = 0;
   bool weights_stale_ = false;
   std::vector<TimedRun>* timed_runs_ = nullptr;
 };

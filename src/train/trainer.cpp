@@ -90,6 +90,7 @@ void Trainer::train_until_spent_or_stopped() {
 
 StepRecord Trainer::take_step(std::span<const int32_t> rows) {
   const TrainConfig& train = config_.train;
+  engine_->seed_draws(train.seed, state_.step);
   const GradientSummary summary = engine_->compute_gradients(rows);
   check_health(summary);
 
