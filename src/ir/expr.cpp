@@ -216,10 +216,17 @@ Expr attention(Expr q, Expr k, Expr v, int64_t head_size, int64_t window, Expr f
 
 Expr head_loss(Expr x, Expr weight, Expr targets, int64_t vocab, double cap) {
   require_weight_for(Op::head_loss, x, weight);
-  require(vocab > 0 && vocab <= weight.shape().rows && targets.node().op == Op::input,
-          Op::head_loss, {x, weight}, "a row of the weight for each token id, and the targets");
-  return make(*x.graph,
-              {Op::head_loss, {x.id, weight.id, targets.id}, {kTokens, 1}, vocab, 0, cap});
+  require(vocab > 0 && vocab <= weight.shape().rows, Op::head_loss, {x, weight},
+          "a row of the weight for each token id");
+  require(targets.shape() == Shape{kTokens, 1} && targets.node().is_int, Op::head_loss, {targets},
+          "one integer target for each token");
+  const auto loss_at = [&](Expr ids) {
+    return make(*x.graph, {Op::head_loss, {x.id, weight.id, ids.id}, {kTokens, 1}, vocab, 0, cap});
+  };
+  if (targets.node().op == Op::input) return loss_at(targets);
+  // Kernels read targets as they do row numbers, and a computed row number is never negative.
+  const Expr loss = loss_at(as_index(targets, vocab));
+  return loss * (targets > -1);
 }
 
 }  // namespace stoker::ir
