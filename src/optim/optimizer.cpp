@@ -23,6 +23,12 @@ ParameterGroup group_of(const Parameter& parameter, const OptimConfig& config,
     fail_input("the group '{}' cannot update {}; give it a rule, or for a matrix Muon", group.name,
                parameter.name);
   }
+  if (group.muon && (group.rule || group.schedule)) {
+    fail_input(
+        "the group '{}' has Muon, which takes neither a rule nor a schedule; reset its muon, or "
+        "leave them out",
+        group.name);
+  }
   return group;
 }
 
