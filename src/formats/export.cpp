@@ -49,6 +49,10 @@ std::string export_model(const StoredModel& model, const std::string& format,
   }
   if (out.empty()) fail_input("--out needs a path");
   if (no_bos && kind != "hf") fail_input("--no-bos is for --to hf; leave it out");
+  if (kind != "safetensors" && model.shape().definition != nullptr) {
+    fail_input("{} has its own model code, which --to {} cannot hold; use --to safetensors",
+               model.source, kind);
+  }
   if (kind == "llmc") {
     std::string path = file_for(out, "model.bin");
     require_replaceable(path, is_llmc_model, "an llm.c model", "--out");

@@ -12,14 +12,17 @@ constexpr const char* kInitKey = "stoker.init";
 constexpr const char* kInitHashKey = "stoker.init_hash";
 constexpr const char* kStepKey = "stoker.step";
 constexpr const char* kModelHashKey = "stoker.model_hash";
+constexpr const char* kGroupingHashKey = "stoker.grouping_hash";
 constexpr const char* kBranchStepKey = "stoker.branch_step";
 
 }  // namespace
 
 Metadata Provenance::metadata() const {
-  return {{kDataHashKey, data_hash},   {kInitKey, init},
-          {kInitHashKey, init_hash},   {kStepKey, std::to_string(step)},
-          {kModelHashKey, model_hash}, {kBranchStepKey, std::to_string(branch_step)}};
+  Metadata metadata{{kDataHashKey, data_hash},   {kInitKey, init},
+                    {kInitHashKey, init_hash},   {kStepKey, std::to_string(step)},
+                    {kModelHashKey, model_hash}, {kBranchStepKey, std::to_string(branch_step)}};
+  if (!grouping_hash.empty()) metadata[kGroupingHashKey] = grouping_hash;
+  return metadata;
 }
 
 std::optional<Provenance> Provenance::from(const Metadata& metadata) {
@@ -28,8 +31,9 @@ std::optional<Provenance> Provenance::from(const Metadata& metadata) {
   }
   const auto text = [&](const char* key) { return metadata.contains(key) ? metadata.at(key) : ""; };
   const auto number = [&](const char* key) { return std::strtoll(text(key).c_str(), nullptr, 10); };
-  return Provenance{text(kDataHashKey), text(kInitKey),      text(kInitHashKey),
-                    number(kStepKey),   text(kModelHashKey), number(kBranchStepKey)};
+  return Provenance{text(kDataHashKey),    text(kInitKey),      text(kInitHashKey),
+                    number(kStepKey),      text(kModelHashKey), number(kBranchStepKey),
+                    text(kGroupingHashKey)};
 }
 
 std::optional<Provenance> Provenance::of_file(const std::string& path) {

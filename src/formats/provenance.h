@@ -15,8 +15,9 @@ struct Provenance {
   std::string init;       // --init or --from as it was typed; empty for random weights
   std::string init_hash;  // of those weights
   int64_t step = 0;
-  std::string model_hash;   // empty in the files of builds that did not record it
-  int64_t branch_step = 0;  // that of the checkpoint in --from; 0 without the flag
+  std::string model_hash;     // empty in the files of builds that did not record it
+  int64_t branch_step = 0;    // that of the checkpoint in --from; 0 without the flag
+  std::string grouping_hash;  // empty unless the program had its own optimizer code
 
   Metadata metadata() const;
 

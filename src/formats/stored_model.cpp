@@ -13,6 +13,7 @@
 #include "formats/huggingface/folder.h"
 #include "formats/llmc/header.h"
 #include "formats/llmc/model_file.h"
+#include "formats/own_model.h"
 #include "formats/provenance.h"
 #include "model/model_hash.h"
 #include "model/weights.h"
@@ -25,11 +26,13 @@ constexpr const char* kConfigKey = "stoker.model";
 constexpr const char* kTokenizerKey = "stoker.tokenizer";
 constexpr const char* kPublishedKey = "stoker.published";
 constexpr const char* kVersion = "1";
+// A reader of version 1 would take a program's own model for the Decoder.
+constexpr const char* kOwnModelVersion = "2";
 
 void read_metadata(Metadata& metadata, StoredModel& model) {
-  if (metadata[kVersionKey] != kVersion) {
+  if (metadata[kVersionKey] != kVersion && metadata[kVersionKey] != kOwnModelVersion) {
     fail_input("{} is in version {:.20} of the model format, and this stoker reads {}; upgrade it",
-               model.source, metadata[kVersionKey], kVersion);
+               model.source, metadata[kVersionKey], kOwnModelVersion);
   }
   model.config = config_from_toml(metadata[kConfigKey], model.source).model;
   if (metadata.contains(kTokenizerKey)) {
@@ -86,6 +89,7 @@ StoredModel load_safetensors(const std::string& path) {
   }
   if (ours) {
     read_metadata(index.metadata, model);
+    if (read_own_model(index.metadata, model)) return model;
     warn_if_code_changed(index.metadata, model);
   } else {
     read_neighbours(model);
@@ -119,6 +123,7 @@ const ModelConfig& StoredModel::shape() const {
   if (!config) {
     fail_input("{} does not say which model it holds; put a config.toml beside it", source);
   }
+  require_code(*this);
   return *config;
 }
 
@@ -163,7 +168,9 @@ StoredModel load_model(const std::string& path) {
 }
 
 Metadata model_metadata(const ModelConfig& config, const std::optional<Tokenizer>& tokenizer) {
-  Metadata metadata = {{kVersionKey, kVersion}, {kConfigKey, to_toml(config)}};
+  Metadata metadata = own_model_metadata(config);
+  metadata.emplace(kVersionKey, metadata.empty() ? kVersion : kOwnModelVersion);
+  metadata[kConfigKey] = to_toml(config);
   if (tokenizer) metadata[kTokenizerKey] = tokenizer->json();
   if (tokenizer && !tokenizer->published().files.empty()) {
     metadata[kPublishedKey] = tokenizer->published().json();

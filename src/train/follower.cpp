@@ -3,6 +3,8 @@
 #include "config/settings.h"
 #include "core/error.h"
 #include "core/log.h"
+#include "model/model_hash.h"
+#include "optim/grouping_hash.h"
 #include "report/scaling.h"
 
 namespace stoker {
@@ -39,6 +41,9 @@ void require_same_inputs(Ranks& ranks, Config config, const Dataset& data,
   config.train.device.clear();
   if (!ranks.all_equal(to_toml(config))) {
     fail_input("the ranks have different settings; give all the same, apart from train.device");
+  }
+  if (!ranks.all_equal(model_hash(config.model) + grouping_hash(config.optim, config.model))) {
+    fail_input("the ranks have different model or optimizer code; give all the same program");
   }
 }
 
@@ -78,6 +83,8 @@ RunResult follow(const TrainJob& job) {
   if (briefing.config.empty()) return {};
   Config config = config_from_toml(briefing.config, "rank 0's settings");
   config.train.device = job.inputs.config.train.device;
+  config.model.definition = job.inputs.config.model.definition;
+  config.optim.grouping = job.inputs.config.optim.grouping;
 
   Runtime runtime(config, Purpose::training, *job.ranks);
   Engine& engine = runtime.engine();

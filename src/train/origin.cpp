@@ -114,7 +114,7 @@ Origin::Origin(const std::string& init_path, const std::string& run_path,
     load_init(init_path, options.inherit);
   }
   if (init_ && !init_->training_caveat.empty()) note("{}: {}", init_path, init_->training_caveat);
-  if (init_ && !provenance_.init.empty()) grow_vocabulary(*init_, own_->shape().vocab);
+  if (init_ && !provenance_.init.empty()) grow_vocabulary(*init_, own_->config.value().vocab);
 
   if (!is_branch_ && options.inherit == Inherit::weights) return;
   if (model() == nullptr)
@@ -173,7 +173,9 @@ const StoredModel* Origin::model() const {
 
 ConfigDefaults Origin::defaults() const {
   if (model() == nullptr) return {};
-  return {.model = recipe_ ? recipe_->model : model()->config, .recipe = recipe_};
+  ConfigDefaults defaults{.model = recipe_ ? recipe_->model : model()->config, .recipe = recipe_};
+  if (defaults.model && model()->config) defaults.model->definition = model()->config->definition;
+  return defaults;
 }
 
 // The run's own comes first, as it says how the run's text became tokens.

@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "model/model_hash.h"
+#include "optim/grouping_hash.h"
 #include "report/plan_report.h"
 #include "train/earlier_run.h"
 
@@ -25,7 +26,8 @@ JsonView read_summary(const RunFiles& files) {
 
 Provenance provenance_of(const RunInputs& inputs) {
   Provenance provenance{.data_hash = inputs.data.hash,
-                        .model_hash = model_hash(inputs.config.model)};
+                        .model_hash = model_hash(inputs.config.model),
+                        .grouping_hash = grouping_hash(inputs.config.optim, inputs.config.model)};
   if (inputs.init) {
     provenance.init = inputs.init_path;
     provenance.init_hash = inputs.init->weights_hash(inputs.config.model);
@@ -168,9 +170,15 @@ void RunFolder::refuse_other_origin(const Provenance& before) const {
   if (!before.model_hash.empty() && before.model_hash != provenance_.model_hash) {
     fail_input(
         "{} holds a run of another model: its settings are the same, but the model's code has "
-        "changed (its hash was {}, and is now {}); add --force to replace it, or pick another "
-        "--out",
+        "changed (its hash was {}, and is now {}); resume it with the program that began it, add "
+        "--force to replace it, or pick another --out",
         files_.folder, before.model_hash, provenance_.model_hash);
+  }
+  if (before.grouping_hash != provenance_.grouping_hash) {
+    fail_input(
+        "{} holds a run with the same settings, but the optimizer's code has changed; resume it "
+        "with the program that began it, add --force to replace it, or pick another --out",
+        files_.folder);
   }
   if (!provenance_.init.empty() && (before.init_hash != provenance_.init_hash ||
                                     before.branch_step != provenance_.branch_step)) {

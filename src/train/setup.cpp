@@ -204,7 +204,7 @@ RunInputs open_inputs(const Settings& settings, const std::string& data_path,
   if (inputs.init && defaults.model && !origin.has_begun() && !inputs.branch) {
     check_tokenizer_size(*inputs.init, inputs.data, data_path);
     make_room_for(inputs.data, inputs.config.model.vocab, *inputs.init);
-    defaults.model->vocab = inputs.init->shape().vocab;
+    defaults.model->vocab = inputs.init->config.value().vocab;
   }
   if (const std::optional<Tokenizer> own = origin.tokenizer_used_on(inputs.data)) {
     keep_runs_tokenizer(*own, data_path, inputs.data);

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+
+#include "model/model_config.h"
+#include "optim/optim_config.h"
+
+namespace stoker {
+
+// Sixteen hex digits that name what OptimConfig::grouping does to each parameter. Without one it is
+// empty, as the config's keys then say everything.
+std::string grouping_hash(const OptimConfig& config, const ModelConfig& model);
+
+}  // namespace stoker
