@@ -46,9 +46,10 @@ const Body* first_ending(const op::AttentionBackward& op) {
 }
 
 // If the product is stored anyway, a body spares only one read of it. Over a long sum, cuBLASLt's
-// lead on our kernel outweighs that.
+// lead on our kernel outweighs that, and over a large vocabulary it outweighs the store too.
 bool gains_from_body(const op::Matmul& op) {
-  constexpr int64_t kLongestSumBytes = 1536;
+  constexpr int64_t kLongestSumBytes = 1536, kLongestFusedSum = 16384;
+  if (op.k() > kLongestFusedSum && !op.second_b) return false;
   const auto stores_product = [&](const Sink& sink) {
     return sink.kind == Sink::Kind::store && op.body.steps[sink.step].op == ir::Op::matmul;
   };
