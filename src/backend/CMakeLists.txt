@@ -12,3 +12,4 @@ endif()
 stoker_sources(cpu_sources cpu)
 set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS
   "$<$<CONFIG:Release>:-O3>;-fassociative-math;-fno-signed-zeros;-fno-trapping-math;-fno-math-errno")
+set_property(SOURCE cpu/scalar_ops.cpp APPEND PROPERTY COMPILE_OPTIONS -funroll-loops)

@@ -49,7 +49,9 @@ Interpreter::Interpreter(Context& cpu, const Body& body)
   for (Step step : body.steps) {
     for (int32_t& operand : step.in) {
       operand = of_step[operand];
-      if (!ir::is_reduction(step.op) && step.op != ir::Op::copy)
+      const bool stays_single =
+          takes_single_values(step) && instructions_[operand].step.map.width() == 1;
+      if (!ir::is_reduction(step.op) && step.op != ir::Op::copy && !stays_single)
         operand = laid_out(operand, step.map);
     }
     if (step.op == ir::Op::copy) {
@@ -61,10 +63,16 @@ Interpreter::Interpreter(Context& cpu, const Body& body)
   }
 
   for (const Source& source : body.sources) {
+    // Sinks drain after the last step, so only a source that goes straight to one can be too late.
     const auto overwrites = [&](const Sink& sink) { return sink.to.buffer == source.value.buffer; };
+    const auto passes_on = [&](const Sink& sink) {
+      const Step& step = instructions_[of_step[sink.step]].step;
+      return step.op == ir::Op::input && body.source_of(step) == source;
+    };
     sources_.push_back({cpu.tensor(source.value), cpu.address<float>(source.scale),
                         cpu.address<int32_t>(source.index),
-                        std::ranges::any_of(body.sinks, overwrites)});
+                        std::ranges::any_of(body.sinks, overwrites) &&
+                            std::ranges::any_of(body.sinks, passes_on)});
   }
   const int64_t shares = ceil_div(body.rows, kShareRows);
   for (const Sink& sink : body.sinks) {
@@ -192,8 +200,10 @@ Rows Interpreter::execute(const Instruction& instruction, std::span<const Rows> 
       break;
   }
   std::array<Rows, 3> in;
-  for (size_t operand = 0; operand < step.in.size(); ++operand)
+  for (size_t operand = 0; operand < step.in.size(); ++operand) {
     in[operand] = done[step.in[operand]];
+    in[operand].is_single = instructions_[step.in[operand]].step.map.width() < step.map.width();
+  }
   apply(step, instructions_[step.in.back()].step.is_int, in, own, rows.count, step.map.width());
   return own;
 }

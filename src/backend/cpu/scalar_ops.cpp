@@ -29,8 +29,19 @@ struct Block {
     for (int64_t r = 0; r < rows; ++r) {
       const In *a = in[0].row<In>(r), *b = in[1].row<In>(r);
       auto* y = out.row<decltype(function(In{}, In{}))>(r);
+      const In first = a[0], second = b[0];
+      if (in[0].is_single && in[1].is_single) {
+        std::fill_n(y, width, function(first, second));
+      } else if (in[0].is_single) {
 #pragma omp simd
-      for (int64_t i = 0; i < width; ++i) y[i] = function(a[i], b[i]);
+        for (int64_t i = 0; i < width; ++i) y[i] = function(first, b[i]);
+      } else if (in[1].is_single) {
+#pragma omp simd
+        for (int64_t i = 0; i < width; ++i) y[i] = function(a[i], second);
+      } else {
+#pragma omp simd
+        for (int64_t i = 0; i < width; ++i) y[i] = function(a[i], b[i]);
+      }
     }
   }
 
@@ -169,7 +180,13 @@ void apply_to_floats(const Step& step, const Block& block) {
 
 void apply(const Step& step, bool on_ints, const std::array<Rows, 3>& in, Rows out, int64_t rows,
            int64_t width) {
-  const Block block{in, out, rows, width};
+  // Rows that follow each other make one long row, whose loop runs faster.
+  const auto joins = [&](const Rows& operand) {
+    return operand.stride == (operand.is_single ? 0 : width * size_of(DType::f32));
+  };
+  const bool is_one_row = !on_ints && !ir::is_reduction(step.op) && joins(out) &&
+                          std::all_of(in.begin(), in.begin() + std::ssize(step.in), joins);
+  const Block block{in, out, is_one_row ? 1 : rows, is_one_row ? rows * width : width};
   if (on_ints) return apply_to_ints(step, block);
   vectorized([&] { apply_to_floats(step, block); });
 }
