@@ -49,22 +49,7 @@ double median_of(const std::function<void()>& launch, int repeats, const DeviceB
   return times[repeats / 2];
 }
 
-double mean_of(const std::function<void()>& launch, int uncounted, int repeats) {
-  const Event start, stop;
-  for (int i = 0; i < uncounted; ++i) launch();
-  start.record();
-  for (int i = 0; i < repeats; ++i) launch();
-  stop.record();
-  return stop.milliseconds_since(start) / repeats;
-}
-
 }  // namespace
-
-double sustained_milliseconds(const std::function<void()>& launch, double seconds) {
-  const double estimate = mean_of(launch, 1, kFewestRepeats);
-  const int third = static_cast<int>(seconds * 1000 / estimate / 3) + 1;
-  return mean_of(launch, third, 2 * third);
-}
 
 double median_milliseconds(const std::function<void()>& launch, double seconds) {
   const DeviceBuffer flush(kFlushBytes);

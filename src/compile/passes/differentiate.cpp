@@ -14,7 +14,7 @@ using ir::Id;
 using ir::Op;
 using ir::Shape;
 
-bool is_relu(const Expr& x) {
+bool is_positive_part(const Expr& x) {
   const auto is_zero = [](const ir::Node& node) {
     return node.op == Op::constant && node.number == 0;
   };
@@ -220,7 +220,7 @@ class Backward {
 
   void through_scalar(Expr y, const Term& d_y) {
     // The root of a rectified square gives its slope, so nothing but the result need be kept.
-    if (y.node().op == Op::square && is_relu(y.in(0))) {
+    if (y.node().op == Op::square && is_positive_part(y.in(0))) {
       return add_summed(y.in(0).in(0), d_y.times({constant(graph_, 2), sqrt(y)}), y.shape());
     }
     for (size_t operand = 0; operand < y.node().in.size(); ++operand) {

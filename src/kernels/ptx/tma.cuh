@@ -16,10 +16,6 @@ enum class Eviction : uint64_t {
   last = 0x14F0000000000000,
 };
 
-__device__ __forceinline__ void prefetch_tensor_map(const TensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
-}
-
 __device__ __forceinline__ void tma_load(uint32_t to, const TensorMap& map, uint32_t barrier, int x,
                                          int y, Eviction eviction = Eviction::normal) {
   asm volatile(
@@ -75,15 +71,6 @@ __device__ __forceinline__ void tma_store(const TensorMap& map, uint32_t from, i
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
       " [%0, {%2, %3, %4, %5}], [%1], %6;" ::"l"(&map),
       "r"(from), "r"(x), "r"(y), "r"(z), "r"(w), "l"(static_cast<uint64_t>(eviction))
-      : "memory");
-}
-
-// Adds the box to the tensor, atomically for each element, in the map's type.
-__device__ __forceinline__ void tma_add(const TensorMap& map, uint32_t from, int x, int y) {
-  asm volatile(
-      "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [%0, {%2, %3}], [%1];" ::
-          "l"(&map),
-      "r"(from), "r"(x), "r"(y)
       : "memory");
 }
 

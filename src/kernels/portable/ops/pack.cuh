@@ -112,12 +112,6 @@ __device__ inline void store_f32(float* to, const Floats& x) {
   reinterpret_cast<float4*>(to)[1] = {x[4], x[5], x[6], x[7]};
 }
 
-__device__ inline float scalar_or(const Tensor& scalar, float otherwise) {
-  return scalar ? *scalar.as<float>() : otherwise;
-}
-
-__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
-
 __device__ inline int64_t thread_index() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 
 // For the plain kernels, in which each thread takes one pack: how many blocks cover a tensor, and
