@@ -9,7 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-SOURCE_FOLDERS = [Path(__file__).resolve().parents[1] / name for name in ("src", "tests")]
+SOURCE_FOLDERS = [Path(__file__).resolve().parents[1] / name for name in ("src", "tests", "bench")]
 
 
 @functools.cache
