@@ -14,7 +14,6 @@
 #include <memory>
 #include <utility>
 
-#include "core/arithmetic.h"
 #include "core/error.h"
 #include "core/process.h"
 #include "core/text.h"
@@ -205,19 +204,6 @@ MappedFile& MappedFile::operator=(MappedFile&& other) noexcept {
 
 MappedFile::~MappedFile() {
   if (!bytes_.empty()) munmap(const_cast<char*>(bytes_.data()), bytes_.size());
-}
-
-void MappedFile::prefetch(std::string_view part) const { advise(part, 0, MADV_WILLNEED); }
-
-// A fault maps its neighbours too, as far as a huge page away.
-void MappedFile::release(std::string_view part) const { advise(part, 2 * kMiB, MADV_DONTNEED); }
-
-void MappedFile::advise(std::string_view part, int64_t margin, int advice) const {
-  const int64_t offset = part.data() - data();
-  const int64_t page = sysconf(_SC_PAGESIZE);
-  const int64_t first = std::max<int64_t>(offset - margin, 0) / page * page;
-  const int64_t end = std::min(offset + std::ssize(part) + margin, size());
-  madvise(const_cast<char*>(data()) + first, end - first, advice);
 }
 
 AtomicFile::AtomicFile(std::string path)

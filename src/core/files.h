@@ -84,14 +84,7 @@ class MappedFile {
   const char* data() const { return bytes_.data(); }
   int64_t size() const { return static_cast<int64_t>(bytes_.size()); }
 
-  // Starts reading a part of bytes() from disk.
-  void prefetch(std::string_view part) const;
-  // Takes a part of bytes() out of the process's resident memory. It stays readable.
-  void release(std::string_view part) const;
-
  private:
-  void advise(std::string_view part, int64_t margin, int advice) const;
-
   std::string_view bytes_;
 };
 
