@@ -46,8 +46,10 @@ std::unique_ptr<Device> open_device(const std::string& name) {
 std::unique_ptr<Target> target_for(const GpuCard& card,
                                    [[maybe_unused]] const KernelRequest& request) {
   if constexpr (kHasCuda) return cuda::planned_target(card, request);
-  fail_input("--gpu {}: planning for a GPU needs a build with CUDA. Install nvcc and build again",
-             card.name);
+  fail_input(
+      "--gpu {}: planning for a GPU needs a build with CUDA, and this build has none. Install nvcc "
+      "and build again",
+      card.name);
 }
 
 }  // namespace stoker

@@ -361,8 +361,7 @@ def test_the_dollar_limit_stops_a_running_job_which_later_resumes(cloud, tmp_pat
 @pytest.mark.parametrize("gpu", sorted(set(request._GPU_OF_FAMILY.values())))
 def test_plan_knows_every_instances_card(gpu):
     refusal = plan_refusal({"preset": "tiny"}, ["--gpu", gpu])
-    # A build may lack that card's kernels, or CUDA. It says so only once it has found the card.
-    assert refusal is None or "this build" in refusal or "a build with CUDA" in refusal
+    assert refusal is None or "this build" in refusal  # it may lack that card's kernels
 
 
 def test_a_model_too_large_for_the_instances_card_is_refused():
