@@ -60,8 +60,8 @@ std::string to_toml(const Config& config) {
 std::string to_toml(const ModelConfig& model) {
   Config config{.model = model};
   std::string text = "[model]\n";
-  for (const Key& key : keys_of(config)) {
-    if (key.section() == "model") text += fmt::format("{} = {}\n", key.leaf(), key.toml());
+  for (const Key& key : stored_model_keys(config)) {
+    text += fmt::format("{} = {}\n", key.leaf(), key.toml());
   }
   return text;
 }

@@ -14,6 +14,7 @@ constexpr int64_t kMostBatchTokens = int64_t{1} << 30;
 constexpr int64_t kMostCount = int64_t{1} << 53;
 
 constexpr unsigned kFree = Key::kFreeOnResume;
+constexpr unsigned kLater = Key::kLater;
 constexpr unsigned kSize = Key::kSize;
 constexpr unsigned kDerivedSize = Key::kSize | Key::kDerived;
 
@@ -48,16 +49,20 @@ std::vector<Key> shape_keys(ModelConfig& m) {
       {"model.window", whole(m.window, 0, kMostPositions),
        "earlier keys that a query of a windowed layer sees", kDerivedSize},
       {"model.window_pattern", Key::Word{&m.window_pattern, true},
-       "S (windowed) and L (full), repeated over the layers; the last is always full"},
+       "S (windowed) and L (full), repeated over the layers"},
+      {"model.full_last_layer", &m.full_last_layer, "the last layer is full, whatever the pattern",
+       kLater},
   };
 }
 
 std::vector<Key> option_keys(ModelConfig& m) {
   return {
-      {"model.norm", choice(m.norm, {"layer", "rms", "rms_gainless"}),
-       "layer, rms or rms_gainless"},
+      {"model.norm", choice(m.norm, {"layer", "rms", "rms_gainless", "rms_plus_one"}),
+       "layer, rms, rms_gainless or rms_plus_one"},
+      {"model.branch_norm", &m.branch_norm, "a norm follows attention and the MLP too", kLater},
       {"model.norm_epsilon", positive(m.norm_epsilon), "added to a norm's variance"},
-      {"model.mlp", choice(m.mlp, {"", "relu2", "gelu", "swiglu"}), "relu2, gelu or swiglu"},
+      {"model.mlp", choice(m.mlp, {"", "relu2", "gelu", "swiglu", "gelu_exact", "geglu"}),
+       "relu2, gelu, gelu_exact, swiglu or geglu"},
       {"model.bias", &m.bias, "biases on every projection in the layers"},
       {"model.qkv_bias", &m.qkv_bias, "biases on q, k and v alone"},
       {"model.tied_head", &m.tied_head, "the head shares the embedding's table"},
@@ -74,7 +79,13 @@ std::vector<Key> option_keys(ModelConfig& m) {
        "of llama3 scaling"},
       {"model.rotary_original_context", whole(m.rotary_original_context, 1, kMostPositions),
        "of llama3 scaling", kSize},
+      {"model.window_rotary_base", real(m.window_rotary_base),
+       "windowed layers' own base, with no scaling; 0: as the others", kLater},
       {"model.qk_norm", &m.qk_norm, "RMSNorm on each head of q and k"},
+      {"model.qk_gain", &m.qk_gain, "qk_norm has gains, and comes before the rotation", kLater},
+      {"model.attention_scale", real(m.attention_scale),
+       "multiplies the scores; 0: 1 / sqrt(head_size)", kLater},
+      {"model.scaled_embed", &m.scaled_embed, "the embedding is multiplied by sqrt(width)", kLater},
       {"model.embed_norm", &m.embed_norm, "a gainless RMSNorm after the embedding"},
       {"model.embed_mix", &m.embed_mix, "each layer starts from a mix of stream and embedding"},
       {"model.value_embeddings", &m.value_embeddings,
@@ -199,6 +210,17 @@ std::vector<Key> keys_of(Config& config) {
         train_keys(config.train), run_keys(config)}) {
     keys.insert(keys.end(), part.begin(), part.end());
   }
+  return keys;
+}
+
+std::vector<Key> stored_model_keys(Config& config) {
+  Config defaults;
+  const std::vector<Key> usual = keys_of(defaults);
+  std::vector<Key> keys = keys_of(config);
+  std::erase_if(keys, [&](const Key& key) {
+    return key.section() != "model" ||
+           (key.has(kLater) && key.toml() == find_key(usual, key.name).toml());
+  });
   return keys;
 }
 

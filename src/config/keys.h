@@ -32,6 +32,7 @@ struct Key {
   static constexpr unsigned kDerived = 8;   // "auto" works it out from the others
   static constexpr unsigned kSeconds = 16;  // these two take units, and not k or M
   static constexpr unsigned kGibibytes = 32;
+  static constexpr unsigned kLater = 64;  // the first release does not know it
 
   std::string_view name;
   std::variant<Number<int64_t>, Number<double>, bool*, Choice, Word> field;
@@ -49,6 +50,10 @@ struct Key {
 
 // The one table of keys, in the order that config.toml lists them.
 std::vector<Key> keys_of(Config& config);
+
+// The model.* keys that a stored model lists. A later key is left out while it has its default, so
+// an earlier release reads every model that it can compute, and refuses the others.
+std::vector<Key> stored_model_keys(Config& config);
 
 // Says how a number with commas was read, as 256,512 may have been meant as a list.
 void note_commas(std::string_view name, std::string_view typed, std::string_view value);

@@ -61,9 +61,9 @@ void derive_shape(const Settings& settings, int64_t heads_per_kv_head, ModelConf
     model.kv_heads = model.heads / (model.heads % heads_per_kv_head == 0 ? heads_per_kv_head : 1);
   }
   if (model.hidden == 0) {
-    // SwiGLU has three matrices for two, so two thirds of the channels give it as many weights.
-    model.hidden =
-        model.mlp == ActivationKind::swiglu ? round_up(8 * model.width / 3, 128) : 4 * model.width;
+    // A gated MLP has three matrices for two, so two thirds of the channels give it as many
+    // weights.
+    model.hidden = model.has_gated_mlp() ? round_up(8 * model.width / 3, 128) : 4 * model.width;
   }
   if (!settings.has("model.window")) model.window = model.context / 2;
   if (!settings.has("model.gate_channels")) {

@@ -1,10 +1,32 @@
 #include "formats/foreign_tensors.h"
 
+#include <algorithm>
+#include <cmath>
+
 #include "config/presets.h"
 #include "model/weights.h"
 
 namespace stoker {
 namespace {
+
+// Gives a letter for each layer, which is S only where that changes what the layer computes.
+void spell_out_windows(ModelConfig& config) {
+  if (config.positions == Positions::learned || (config.window_rotary_base == config.rotary_base &&
+                                                 config.rotary_scaling == RotaryScaling::none)) {
+    config.window_rotary_base = 0;
+  }
+  config.window = std::min(config.window, config.context - 1);
+  const bool matters = config.window < config.context - 1 || config.window_rotary_base > 0;
+  std::string pattern;
+  for (int64_t layer = 0; layer < config.layers; ++layer) {
+    pattern += matters && config.is_windowed(layer) ? 'S' : 'L';
+  }
+  config.window_pattern = pattern;
+  config.full_last_layer = false;
+  if (pattern.find('S') != std::string::npos) return;
+  config.window = 0;
+  config.window_rotary_base = 0;
+}
 
 // Resets what only starts a run, and the options that the others leave unused.
 ModelConfig essence(ModelConfig config) {
@@ -14,14 +36,10 @@ ModelConfig essence(ModelConfig config) {
   config.residual_scale_init = config.embed_scale_init = 0;
   config.qkv_bias |= config.bias;
   if (!config.value_embeddings) config.gate_channels = 0;
-  bool windowed = false;
-  for (int64_t layer = 0; layer < config.layers; ++layer) {
-    windowed |= config.window_of(layer) + 1 < config.context;
+  if (config.attention_scale == 0) {
+    config.attention_scale = 1 / std::sqrt(static_cast<double>(config.head_size));
   }
-  if (!windowed) {
-    config.window = 0;
-    config.window_pattern = usual.window_pattern;
-  }
+  spell_out_windows(config);
   if (config.positions == Positions::learned) {
     config.rotary_base = 0;
     config.rotary_scaling = RotaryScaling::none;

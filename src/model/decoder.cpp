@@ -6,9 +6,22 @@ namespace stoker {
 
 using ir::Label;
 
+namespace {
+
+ModelConfig with_window_rotary(ModelConfig config) {
+  config.rotary_base = config.window_rotary_base;
+  config.rotary_scaling = RotaryScaling::none;
+  return config;
+}
+
+}  // namespace
+
 Decoder::Decoder(const ModelConfig& model)
     : ModelBuilder(model), epsilon_(setting(config.norm_epsilon)) {
   if (config.positions != Positions::learned) angles_ = rotary_angles(graph, config);
+  window_angles_ = angles_ && config.window_rotary_base > 0
+                       ? rotary_angles(graph, with_window_rotary(config))
+                       : angles_;
   if (config.document_separator >= 0) {
     first_keys_ = document_starts(tokens, config.document_separator);
   }
@@ -29,6 +42,7 @@ Expr Decoder::loss() {
 Expr Decoder::embed() {
   const Init init = normal_init(config.embed_std);
   Expr x = embedding("embed", tokens, config.vocab, config.width, init);
+  if (config.scaled_embed) x = x * std::sqrt(static_cast<double>(config.width));
   if (config.positions == Positions::learned) {
     x = x + embedding("positions", position(), config.context, config.width, init);
   }
@@ -53,12 +67,13 @@ Expr Decoder::block(int64_t index, Expr x, Expr x0) {
     x = slice(keep, index, 1) * x + slice(recall, index, 1) * x0;
   }
   enter_layer(index);
-  const auto add = [&](Expr branch) {
+  const auto add = [&](const std::string& name, Expr branch) {
+    if (config.branch_norm) branch = norm(name, branch);
     const Label label(graph, "residual");
     x = x + branch;
   };
-  add(attention(norm("attention_norm", x)));
-  add(mlp(norm("mlp_norm", x)));
+  add("attention_branch_norm", attention(norm("attention_norm", x)));
+  add("mlp_branch_norm", mlp(norm("mlp_norm", x)));
   return x;
 }
 
@@ -67,14 +82,24 @@ Expr Decoder::attention(Expr n) {
   const int64_t keys = config.kv_heads * config.head_size;
   const auto qkv = linears("qkv", n, {{"q", queries}, {"k", keys}, {"v", keys}}, from_stream(),
                            config.bias || config.qkv_bias);
-  const Expr q = positioned(qkv[0]), k = positioned(qkv[1]), v = values(n, qkv[2]);
+  const Expr q = positioned(gained_heads("q_norm", qkv[0]));
+  const Expr k = positioned(gained_heads("k_norm", qkv[1]));
+  const Expr v = values(n, qkv[2]);
   return linear("out", attend(n, q, k, v), config.width, into_stream(), config.bias);
 }
 
-Expr Decoder::positioned(Expr x) {
-  if (angles_) x = rotate(x, angles_);
+// A gain does not commute with the rotation, as the norm alone does.
+Expr Decoder::gained_heads(const std::string& name, Expr x) {
+  if (!config.qk_gain) return x;
   const Label label(graph, "qk_norm");
-  return config.qk_norm ? rms(x, config.head_size) : x;
+  return rms(x, config.head_size) * tile(gain(name, config.head_size), x.cols());
+}
+
+Expr Decoder::positioned(Expr x) {
+  const bool is_windowed = layer() >= 0 && config.is_windowed(layer());
+  if (angles_) x = rotate(x, is_windowed ? window_angles_ : angles_);
+  const Label label(graph, "qk_norm");
+  return config.qk_norm && !config.qk_gain ? rms(x, config.head_size) : x;
 }
 
 Expr Decoder::values(Expr n, Expr v) {
@@ -86,16 +111,20 @@ Expr Decoder::values(Expr n, Expr v) {
 }
 
 Expr Decoder::attend(Expr /*n*/, Expr q, Expr k, Expr v) {
+  if (config.attention_scale > 0) {
+    q = q * (config.attention_scale * std::sqrt(static_cast<double>(config.head_size)));
+  }
   return ir::attention(q, k, v, config.head_size, config.window_of(layer()), first_keys_);
 }
 
 Expr Decoder::mlp(Expr n) {
   Expr h;
-  if (config.mlp == ActivationKind::swiglu) {
+  if (config.has_gated_mlp()) {
     const auto parts = linears("up", n, {{"gate", config.hidden}, {"up", config.hidden}},
                                from_stream(), config.bias);
-    const Label label(graph, "swiglu");
-    h = silu(parts[0]) * parts[1];
+    const bool is_swiglu = config.mlp == ActivationKind::swiglu;
+    const Label label(graph, is_swiglu ? "swiglu" : "geglu");
+    h = (is_swiglu ? silu(parts[0]) : gelu(parts[0])) * parts[1];
   } else {
     h = activation(linear("up", n, config.hidden, from_stream(), config.bias));
   }
@@ -103,17 +132,23 @@ Expr Decoder::mlp(Expr n) {
 }
 
 Expr Decoder::activation(Expr h) {
-  const bool is_gelu = config.mlp == ActivationKind::gelu;
-  const Label label(graph, is_gelu ? "gelu" : "relu2");
-  return is_gelu ? gelu(h) : square(relu(h));
+  const bool is_relu = config.mlp == ActivationKind::relu_squared;
+  const Label label(graph, is_relu ? "relu2" : "gelu");
+  if (is_relu) return square(relu(h));
+  return config.mlp == ActivationKind::gelu_exact ? exact_gelu(h) : gelu(h);
 }
 
 Expr Decoder::norm(const std::string& name, Expr x) {
   if (config.norm == NormKind::rms_gainless) return rms(x);
   const Label label(graph, "norm");
-  const Expr gain = vector(name + ".gain", config.width, constant_init(1));
-  if (config.norm == NormKind::rms) return rms(x) * gain;
-  return layer_norm(x, epsilon_) * gain + vector(name + ".bias", config.width, {});
+  const Expr scale = gain(name, config.width);
+  if (config.norm != NormKind::layer) return rms(x) * scale;
+  return layer_norm(x, epsilon_) * scale + vector(name + ".bias", config.width, {});
+}
+
+Expr Decoder::gain(const std::string& name, int64_t size) {
+  if (config.norm == NormKind::rms_plus_one) return 1.0 + vector(name + ".gain", size, {});
+  return vector(name + ".gain", size, constant_init(1));
 }
 
 Init Decoder::from_stream() const {

@@ -36,7 +36,10 @@ class Decoder : public ModelBuilder {
   Init into_stream() const;
 
  private:
-  Expr epsilon_, angles_, first_keys_;
+  Expr gain(const std::string& name, int64_t size);
+  Expr gained_heads(const std::string& name, Expr x);
+
+  Expr epsilon_, angles_, window_angles_, first_keys_;
 };
 
 }  // namespace stoker

@@ -33,6 +33,8 @@ Expr gelu(Expr x) {
   return x * (0.5 * tanh(x * (linear + 0.044715 * linear * square(x))) + 0.5);
 }
 
+Expr exact_gelu(Expr x) { return x * (0.5 * erf(x * (1 / std::numbers::sqrt2)) + 0.5); }
+
 Expr rms_norm(Expr x, ir::Operand epsilon, int64_t group) {
   const ir::Label label(x, "norm");
   return x * rsqrt(mean(square(x), group) + epsilon);

@@ -12,6 +12,7 @@ inline Expr relu(Expr x) { return maximum(x, 0); }
 inline Expr leaky_relu(Expr x, double slope) { return x * where(x > 0, 1, slope); }
 inline Expr silu(Expr x) { return x * sigmoid(x); }
 Expr gelu(Expr x);  // the tanh approximation
+Expr exact_gelu(Expr x);
 
 // Over each `group` columns, or with 0 the whole row. Neither has a gain.
 Expr rms_norm(Expr x, ir::Operand epsilon, int64_t group = 0);

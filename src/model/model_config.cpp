@@ -32,13 +32,21 @@ void validate_sizes(const ModelConfig& config) {
 
 }  // namespace
 
+bool ModelConfig::is_windowed(int64_t layer) const {
+  if (full_last_layer && layer == layers - 1) return false;
+  return window_pattern[layer % window_pattern.size()] == 'S';
+}
+
 int64_t ModelConfig::window_of(int64_t layer) const {
-  const bool is_short = window_pattern[layer % window_pattern.size()] == 'S';
-  return is_short && layer != layers - 1 ? window : context;
+  return is_windowed(layer) ? window : context;
 }
 
 bool ModelConfig::has_value_embedding(int64_t layer) const {
   return value_embeddings && layer % 2 == (layers - 1) % 2;
+}
+
+bool ModelConfig::has_gated_mlp() const {
+  return mlp == ActivationKind::swiglu || mlp == ActivationKind::geglu;
 }
 
 int64_t ModelConfig::padded_vocab() const { return round_up(vocab, 128); }
@@ -59,6 +67,12 @@ void validate(const ModelConfig& config) {
     fail_input(
         "model.head_size is {}, but rotary positions and QK-norm pair channels; make it even",
         config.head_size);
+  }
+  if (config.qk_gain && !config.qk_norm) {
+    fail_input("model.qk_gain gives gains to a norm that is off; set model.qk_norm=true too");
+  }
+  if (!(config.attention_scale >= 0) || !(config.window_rotary_base >= 0)) {
+    fail_input("model.attention_scale and model.window_rotary_base must be above 0, or 0 for none");
   }
   if (config.mlp == ActivationKind::none) fail_input("model.mlp needs an activation; choose one");
   if (!(config.norm_epsilon > 0)) fail_input("model.norm_epsilon must be above 0");

@@ -10,6 +10,7 @@ enum class NormKind : uint8_t {
   layer,         // LayerNorm with a gain and a bias
   rms,           // RMSNorm with a gain
   rms_gainless,  // RMSNorm alone
+  rms_plus_one,  // RMSNorm times 1 + gain, with gains that start at 0
 };
 
 enum class ActivationKind : uint8_t {
@@ -17,6 +18,8 @@ enum class ActivationKind : uint8_t {
   relu_squared,
   gelu,    // the tanh approximation
   swiglu,  // silu(gate) * up
+  gelu_exact,
+  geglu,  // gelu(gate) * up, with the tanh approximation
 };
 
 enum class Positions : uint8_t {
@@ -49,7 +52,7 @@ struct ModelConfig {
   int64_t vocab = 0;
   int64_t context = 0;
   int64_t window = 0;
-  std::string window_pattern = "L";  // repeats: S windowed, L full. The last layer is always full
+  std::string window_pattern = "L";  // repeats: S windowed, L full
 
   NormKind norm = NormKind::rms;
   double norm_epsilon = 1e-5;
@@ -83,11 +86,20 @@ struct ModelConfig {
 
   ModelDefinition definition = nullptr;  // has no key. Null: the Decoder as it is
 
+  bool full_last_layer = true;    // whatever window_pattern says
+  double window_rotary_base = 0;  // windowed layers' own, with no scaling; 0: as the other layers
+  bool qk_gain = false;           // qk_norm has gains, and comes before the rotation
+  double attention_scale = 0;     // multiplies the scores; 0: 1 / sqrt(head_size)
+  bool branch_norm = false;       // a norm follows attention and the MLP too
+  bool scaled_embed = false;      // the embedding is multiplied by sqrt(width)
+
   bool operator==(const ModelConfig&) const = default;
 
+  bool is_windowed(int64_t layer) const;
   // Query i of this layer sees keys i - window_of(layer) ... i.
   int64_t window_of(int64_t layer) const;
   bool has_value_embedding(int64_t layer) const;
+  bool has_gated_mlp() const;
   int64_t padded_vocab() const;
 };
 

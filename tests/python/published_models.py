@@ -31,12 +31,12 @@ def write_vocab_and_merges(folder, text, kind):
     specials = ["<|endoftext|>", "<|end|>", "<|pad|>"]
     trained.train_from_iterator([text], TOKENS, special_tokens=specials, show_progress=False)
     trained.save_model(str(folder))
-    settings = {"tokenizer_class": "Qwen2Tokenizer" if kind == "qwen2" else "GPT2Tokenizer"}
+    settings = {"tokenizer_class": "Qwen2Tokenizer" if "qwen" in kind else "GPT2Tokenizer"}
     settings |= {"eos_token": "<|end|>", "pad_token": "<|pad|>", "chat_template": TEMPLATE}
     write_json(folder / "tokenizer_config.json", settings)
 
 
-def write_sentencepiece(folder, text):
+def write_sentencepiece(folder, text, kind):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(text.splitlines()),
@@ -52,10 +52,12 @@ def write_sentencepiece(folder, text):
     (folder / "tokenizer.model").write_bytes(model.getvalue())
     settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "pad_token": "<unk>"}
     settings |= {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    if kind == "gemma3_text":
+        settings |= {"tokenizer_class": "GemmaTokenizer", "mask_token": "<unk>"}
     write_json(folder / "tokenizer_config.json", settings | {"chat_template": TEMPLATE})
 
 
-def publish(folder, text, kind, form):
+def publish(folder, text, kind, form, **options):
     """`form` is vocab.json or tokenizer.model for those files alone, or else byte-level or
     sentencepiece for what transformers saves of them."""
     torch.manual_seed(0)
@@ -63,10 +65,10 @@ def publish(folder, text, kind, form):
     sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2}
     if kind != "gpt2":
         sizes |= {"intermediate_size": 40, "num_key_value_heads": 2}
-    config = AutoConfig.for_model(kind, **sizes)
+    config = AutoConfig.for_model(kind, **sizes | options)
     config.save_pretrained(folder)
     if form in ("tokenizer.model", "sentencepiece"):
-        write_sentencepiece(folder, text)
+        write_sentencepiece(folder, text, kind)
     else:
         write_vocab_and_merges(folder, text, kind)
     tokenizer = AutoTokenizer.from_pretrained(folder)

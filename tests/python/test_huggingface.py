@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from foreign_files import CONTEXT, VOCAB, losses_of, roughened, small_gpt2
@@ -25,6 +26,13 @@ def small_llama(kind="llama", **options):
     options |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = AutoConfig.for_model(kind, intermediate_size=40, **options)
     return roughened(AutoModelForCausalLM.from_config(config))
+
+
+def small_gemma(**options):
+    """Its last layer is windowed, as that of Gemma 3 1B is."""
+    usual = {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 7}
+    usual |= {"head_dim": 16, "query_pre_attn_scalar": 5}
+    return small_llama("gemma3_text", **usual | options)
 
 
 def assert_same_losses(folder, model, tokens=TOKENS):
@@ -47,8 +55,20 @@ def edit_config(folder, changes):
         lambda: small_llama(rope_parameters={"rope_type": "linear", "factor": 3.0}),
         lambda: small_llama("mistral"),
         lambda: small_llama("qwen2"),
+        lambda: small_gpt2(activation_function="gelu"),
+        lambda: small_llama("qwen3", head_dim=16),
+        small_gemma,
+        lambda: small_gemma(
+            rope_scaling={"rope_type": "linear", "factor": 8.0},
+            sliding_window=4096,
+            final_logit_softcapping=3.0,
+            tie_word_embeddings=False,
+        ),
     ],
-    ids=["gpt2", "untied-gpt2", "biased", "tied-llama3", "linear", "mistral", "qwen2"],
+    ids=[
+        *("gpt2", "untied-gpt2", "biased", "tied-llama3", "linear", "mistral", "qwen2"),
+        *("exact-gelu", "qwen3", "gemma3", "scaled-gemma3"),
+    ],
 )
 def test_a_sharded_model_loads_and_exports_unchanged(build, tmp_path):
     model = build()
@@ -60,6 +80,28 @@ def test_a_sharded_model_loads_and_exports_unchanged(build, tmp_path):
     torch.testing.assert_close(losses_of(again, TOKENS), losses_of(model, TOKENS))
 
 
+def test_a_gemma_config_of_transformers_4_loads(stoker, tmp_path):
+    small_gemma().save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["layer_types"], config["rope_parameters"]
+    config |= {"sliding_window_pattern": 2, "rope_theta": 300.0, "rope_local_base_freq": 20.0}
+    config |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"cache_implementation": "hybrid"}))
+    assert_same_losses(tmp_path, AutoModelForCausalLM.from_pretrained(tmp_path))
+    assert "warning" not in stoker("plan", "--init", tmp_path, "--config").stderr
+
+
+def test_a_stored_model_lists_a_later_key_only_if_it_uses_it(tmp_path):
+    """The first release refuses a key that it does not know."""
+    for kind in ("llama", "qwen3"):
+        small_llama(kind, head_dim=8).save_pretrained(tmp_path / kind)
+        stored = load(tmp_path / kind).export(tmp_path / f"{kind}.safetensors", to="safetensors")
+        with safe_open(stored, "np") as file:
+            config = file.metadata()["stoker.model"]
+        assert ("qk_gain" in config) == (kind == "qwen3")
+        assert "full_last_layer" not in config
+
+
 def test_half_precision_and_a_file_without_the_head_load(tmp_path):
     model = small_gpt2().half()
     model.transformer.save_pretrained(tmp_path)
@@ -69,7 +111,7 @@ def test_half_precision_and_a_file_without_the_head_load(tmp_path):
 @pytest.mark.parametrize(
     ("build", "changes", "named"),
     [
-        (small_gpt2, {"activation_function": "gelu"}, "activation_function"),
+        (small_gpt2, {"activation_function": "quick_gelu"}, "activation_function"),
         (small_gpt2, {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         (small_gpt2, {"model_type": "gemma"}, "model_type"),
         (small_gpt2, {"n_head": 0}, "n_head"),
@@ -85,6 +127,10 @@ def test_half_precision_and_a_file_without_the_head_load(tmp_path):
         (small_llama, {"is_causal": False}, "is_causal"),
         (small_llama, {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         (small_llama, {"quantization_config": {"bits": 4}}, "quantization_config"),
+        (lambda: small_llama("qwen3"), {"attention_bias": True}, "attention_bias"),
+        (small_gemma, {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        (small_gemma, {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        (small_gemma, {"layer_types": ["full_attention"]}, "layer_types"),
     ],
 )
 def test_what_would_change_the_logits_is_refused_by_name(build, changes, named, tmp_path):
@@ -104,6 +150,10 @@ def test_an_index_names_only_files_beside_it(stoker, tmp_path):
 
 MIXED = "model.norm=layer model.qk_norm=true model.tied_head=true model.document_separator=101"
 MIXED += " model.rotary_scaling=llama3 model.rotary_factor=4 model.rotary_original_context=16"
+QWEN3 = "llama model.qk_norm=true model.qk_gain=true"
+GEMMA = f"{QWEN3} model.norm=rms_plus_one model.mlp=geglu model.branch_norm=true model.window=5"
+GEMMA += " model.scaled_embed=true model.window_pattern=SL model.full_last_layer=false"
+GEMMA += " model.window_rotary_base=50"
 
 
 @pytest.mark.parametrize(
@@ -114,8 +164,22 @@ MIXED += " model.rotary_scaling=llama3 model.rotary_factor=4 model.rotary_origin
         ("llama model.qkv_bias=true", "qwen2"),
         ("autoresearch model.kv_heads=1 model.window=5", "stoker"),
         (f"llama {MIXED}", "stoker"),
+        (QWEN3, "qwen3"),
+        (GEMMA, "gemma3_text"),
+        (f"{GEMMA} model.attention_scale=0.6", "stoker"),
+        (f"{QWEN3} model.norm=layer model.mlp=gelu_exact", "stoker"),
     ],
-    ids=["gpt2", "llama", "qkv-bias", "autoresearch", "mixed"],
+    ids=[
+        "gpt2",
+        "llama",
+        "qkv-bias",
+        "autoresearch",
+        "mixed",
+        "qwen3",
+        "gemma3",
+        "near-gemma3",
+        "near-qwen3",
+    ],
 )
 def test_a_trained_model_exports(settings, model_type, stoker, prose, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path))

@@ -18,6 +18,8 @@ from stoker import InputError, load
 CPU = {"train.device": "cpu"}
 TUNING = ("train.batch_tokens=96", "train.device=cpu", "train.warmup=0", "eval.tokens=96")
 PROMPT = " Bade  12345 I'M e\u0301 添煤\nku"
+GEMMA = {"num_hidden_layers": 3, "sliding_window_pattern": 2, "sliding_window": 5, "head_dim": 24}
+GEMMA |= {"query_pre_attn_scalar": 12}
 
 
 @pytest.fixture(scope="module")
@@ -37,17 +39,20 @@ def records(prose, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("kind", "form"),
+    ("kind", "form", "options"),
     [
-        ("gpt2", "vocab.json"),
-        ("llama", "tokenizer.model"),
-        ("mistral", "sentencepiece"),
-        ("qwen2", "byte-level"),
+        ("gpt2", "vocab.json", {}),
+        ("gpt2", "byte-level", {"activation_function": "gelu"}),
+        ("llama", "tokenizer.model", {}),
+        ("mistral", "sentencepiece", {}),
+        ("qwen2", "byte-level", {}),
+        ("qwen3", "byte-level", {"head_dim": 24}),
+        ("gemma3_text", "sentencepiece", GEMMA),
     ],
 )
-def test_a_tuned_model_keeps_what_came_in(kind, form, stoker, prose, records, tmp_path):
+def test_a_tuned_model_keeps_what_came_in(kind, form, options, stoker, prose, records, tmp_path):
     source, run, out = tmp_path / "in", tmp_path / "run", tmp_path / "out"
-    model, tokenizer = publish(source, prose, kind, form)
+    model, tokenizer = publish(source, prose, kind, form, **options)
     ids = tokenizer(PROMPT).input_ids
     loaded = load(source)
     assert loaded.encode(PROMPT) == tokenizer(PROMPT, add_special_tokens=False).input_ids

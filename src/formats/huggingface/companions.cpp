@@ -37,10 +37,9 @@ std::optional<Json> kept_config(const ModelConfig& model, const PublishedFiles& 
   }
   if (read_back.layout == Layout::gpt2) config["n_ctx"] = model.context;  // for llama.cpp
   // It may have been saved from a class with another head, or with none.
-  const Json classes = {{"gpt2", "GPT2LMHeadModel"},
-                        {"llama", "LlamaForCausalLM"},
-                        {"mistral", "MistralForCausalLM"},
-                        {"qwen2", "Qwen2ForCausalLM"}};
+  const Json classes = {{"gpt2", "GPT2LMHeadModel"},       {"llama", "LlamaForCausalLM"},
+                        {"mistral", "MistralForCausalLM"}, {"qwen2", "Qwen2ForCausalLM"},
+                        {"qwen3", "Qwen3ForCausalLM"},     {"gemma3_text", "Gemma3ForCausalLM"}};
   config["architectures"] = Json::array({classes.at(config["model_type"].get<std::string>())});
   return config;
 }
@@ -142,6 +141,10 @@ void add_tokenizer(const StoredModel& model, const Json& model_type, bool add_bo
 Files companions_of(const StoredModel& model, const WrittenConfig& config, bool add_bos) {
   Files files;
   Json fields = parse_json(config.fields.line(), kModelConfigName);
+  // transformers refuses 30 where it wants 30.0.
+  for (const char* key : {"final_logit_softcapping", "rms_norm_eps", "layer_norm_epsilon"}) {
+    if (fields.contains(key)) fields[key] = fields[key].get<double>();
+  }
   if (model.tokenizer) {
     add_token_ids(*model.tokenizer, model.shape().vocab, fields);
     if (config.layout != Layout::stoker) {

@@ -13,7 +13,7 @@ namespace stoker::huggingface {
 inline constexpr int64_t kMostConfigBytes = 1 << 20;
 
 // How the tensors are named. `stoker` is the layout of modeling_stoker.py.
-enum class Layout : uint8_t { gpt2, llama, stoker };
+enum class Layout : uint8_t { gpt2, llama, gemma, stoker };
 
 struct Architecture {
   Layout layout = Layout::stoker;

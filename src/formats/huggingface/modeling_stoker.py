@@ -10,6 +10,16 @@ from torch.nn import functional
 from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
+# A config lists these only where they differ.
+DEFAULTS = {
+    "full_last_layer": True,
+    "branch_norm": False,
+    "window_rotary_base": 0,
+    "qk_gain": False,
+    "attention_scale": 0,
+    "scaled_embed": False,
+}
+
 
 class StokerConfig(PretrainedConfig):
     """`stoker` holds the model.* settings of the run."""
@@ -25,15 +35,18 @@ def rms(x: Tensor, options: SimpleNamespace) -> Tensor:
     return functional.rms_norm(x, x.shape[-1:], eps=options.norm_epsilon)
 
 
-def rotary_frequencies(options: SimpleNamespace) -> Tensor:
+def rotary_frequencies(options: SimpleNamespace, windowed: bool) -> Tensor:
+    base, scaling = options.rotary_base, options.rotary_scaling
+    if windowed and options.window_rotary_base:
+        base, scaling = options.window_rotary_base, "none"
     channels = torch.arange(0, options.head_size, 2, dtype=torch.float64)
-    plain: Tensor = options.rotary_base ** (-channels / options.head_size)
+    plain: Tensor = base ** (-channels / options.head_size)
     scaled: Tensor = plain / options.rotary_factor
-    if options.rotary_scaling == "llama3":
+    if scaling == "llama3":
         turns = options.rotary_original_context * plain / (2 * math.pi)
         low, high = options.rotary_low_frequency_factor, options.rotary_high_frequency_factor
         scaled = torch.lerp(scaled, plain, ((turns - low) / (high - low)).clamp(0, 1))
-    frequencies = plain if options.rotary_scaling == "none" else scaled
+    frequencies = plain if scaling == "none" else scaled
     return -frequencies if options.positions == "rotary_reversed" else frequencies
 
 
@@ -44,21 +57,25 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
 
 
 class Norm(nn.Module):
-    def __init__(self, options: SimpleNamespace) -> None:
+    def __init__(self, options: SimpleNamespace, of_head: bool = False) -> None:
         super().__init__()
         self.options = options
-        if options.norm != "rms_gainless":
-            self.gain = nn.Parameter(torch.ones(options.width))
-        if options.norm == "layer":
+        self.kind = "rms" if of_head and options.norm != "rms_plus_one" else options.norm
+        size = options.head_size if of_head else options.width
+        if self.kind != "rms_gainless":
+            self.gain = nn.Parameter(torch.full([size], float(self.kind != "rms_plus_one")))
+        if self.kind == "layer":
             self.bias = nn.Parameter(torch.zeros(options.width))
 
     def forward(self, x: Tensor) -> Tensor:
         options = self.options
-        if options.norm == "layer":
+        if self.kind == "layer":
             return functional.layer_norm(
                 x, x.shape[-1:], self.gain, self.bias, options.norm_epsilon
             )
-        return rms(x, options) * self.gain if options.norm == "rms" else rms(x, options)
+        if self.kind == "rms_gainless":
+            return rms(x, options)
+        return rms(x, options) * (self.gain if self.kind == "rms" else 1 + self.gain)
 
 
 class Layer(nn.Module):
@@ -67,43 +84,58 @@ class Layer(nn.Module):
         self.options = options
         last = options.layers - 1
         letter = options.window_pattern[index % len(options.window_pattern)]
-        self.window = options.window if letter == "S" and index != last else math.inf
+        self.windowed = letter == "S" and not (options.full_last_layer and index == last)
+        self.window = options.window if self.windowed else math.inf
         self.has_value_embed = options.value_embeddings and index % 2 == last % 2
 
         width, hidden, bias = options.width, options.hidden, options.bias
         queries, keys = options.heads * options.head_size, options.kv_heads * options.head_size
         self.attention_norm, self.mlp_norm = Norm(options), Norm(options)
+        self.attention_branch_norm = Norm(options) if options.branch_norm else nn.Identity()
+        self.mlp_branch_norm = Norm(options) if options.branch_norm else nn.Identity()
+        if options.qk_gain:
+            self.q_norm, self.k_norm = Norm(options, of_head=True), Norm(options, of_head=True)
         self.q = nn.Linear(width, queries, bias or options.qkv_bias)
         self.k = nn.Linear(width, keys, bias or options.qkv_bias)
         self.v = nn.Linear(width, keys, bias or options.qkv_bias)
         self.out = nn.Linear(queries, width, bias)
         self.up, self.down = nn.Linear(width, hidden, bias), nn.Linear(hidden, width, bias)
-        if options.mlp == "swiglu":
+        if options.mlp in ("swiglu", "geglu"):
             self.gate = nn.Linear(width, hidden, bias)
         if self.has_value_embed:
             self.value_embed = nn.Embedding(options.vocab, keys)
             self.value_gate = nn.Linear(options.gate_channels, options.kv_heads, bias=False)
 
-    def forward(self, x: Tensor, tokens: Tensor, angles: Tensor | None, visible: Tensor) -> Tensor:
-        x = x + self.out(self.attend(self.attention_norm(x), tokens, angles, visible))
-        change: Tensor = self.down(self.activate(self.mlp_norm(x)))
+    def forward(self, x: Tensor, tokens: Tensor, positions: Tensor, visible: Tensor) -> Tensor:
+        mixed = self.attend(self.attention_norm(x), tokens, positions, visible)
+        x = x + self.attention_branch_norm(self.out(mixed))
+        change: Tensor = self.mlp_branch_norm(self.down(self.activate(self.mlp_norm(x))))
         return x + change
 
-    def attend(self, x: Tensor, tokens: Tensor, angles: Tensor | None, visible: Tensor) -> Tensor:
+    def attend(self, x: Tensor, tokens: Tensor, positions: Tensor, visible: Tensor) -> Tensor:
         options = self.options
         heads = (-1, options.head_size)
         q, k, v = (projection(x).unflatten(-1, heads) for projection in (self.q, self.k, self.v))
         if self.has_value_embed:
             gate = 2 * self.value_gate(x[..., : options.gate_channels]).sigmoid()
             v = v + gate[..., None] * self.value_embed(tokens).unflatten(-1, heads)
-        if angles is not None:
+        if options.qk_gain:
+            q, k = self.q_norm(q), self.k_norm(k)
+        if options.positions != "learned":
+            frequencies = rotary_frequencies(options, self.windowed).to(x.device)
+            angles = positions[..., None, None] * frequencies
             q, k = rotate(q, angles), rotate(k, angles)
-        if options.qk_norm:
+        if options.qk_norm and not options.qk_gain:
             q, k = rms(q, options), rms(k, options)
         place = torch.arange(x.shape[1], device=x.device)
         mask = visible & (place[:, None] - place <= self.window)
         mixed = functional.scaled_dot_product_attention(
-            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask[:, None], enable_gqa=True
+            q.transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
+            mask[:, None],
+            scale=options.attention_scale or None,
+            enable_gqa=True,
         )
         return mixed.transpose(1, 2).flatten(2)
 
@@ -111,6 +143,10 @@ class Layer(nn.Module):
         up: Tensor = self.up(x)
         if self.options.mlp == "swiglu":
             return functional.silu(self.gate(x)) * up
+        if self.options.mlp == "geglu":
+            return functional.gelu(self.gate(x), approximate="tanh") * up
+        if self.options.mlp == "gelu_exact":
+            return functional.gelu(up)
         if self.options.mlp == "gelu":
             return functional.gelu(up, approximate="tanh")
         return up.relu().square()
@@ -121,7 +157,7 @@ class StokerForCausalLM(PreTrainedModel, GenerationMixin):
 
     def __init__(self, config: StokerConfig) -> None:
         super().__init__(config)
-        self.options = options = SimpleNamespace(**config.stoker)
+        self.options = options = SimpleNamespace(**DEFAULTS | config.stoker)
         self.embed = nn.Embedding(options.vocab, options.width)
         if options.positions == "learned":
             self.positions = nn.Embedding(options.context, options.width)
@@ -160,17 +196,17 @@ class StokerForCausalLM(PreTrainedModel, GenerationMixin):
         options = self.options
         real = (torch.ones_like(input_ids) if attention_mask is None else attention_mask).bool()
         positions = (real.cumsum(-1) - 1).clamp(min=0)
-        embedding, angles = self.embed(input_ids), None
+        embedding = self.embed(input_ids)
+        if options.scaled_embed:
+            embedding = embedding * math.sqrt(options.width)
         if options.positions == "learned":
             embedding = embedding + self.positions(positions)
-        else:
-            angles = positions[..., None, None] * rotary_frequencies(options).to(input_ids.device)
         x = embedding = rms(embedding, options) if options.embed_norm else embedding
         visible = self.visible_keys(input_ids, real)
         for index, layer in enumerate(self.layers):
             if options.embed_mix:
                 x = self.residual_scale[index] * x + self.embed_scale[index] * embedding
-            x = layer(x, input_ids, angles, visible)
+            x = layer(x, input_ids, positions, visible)
 
         head = self.embed if options.tied_head else self.head
         logits = functional.linear(self.final_norm(x), head.weight).float()

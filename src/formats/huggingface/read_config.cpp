@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "config/settings.h"
@@ -26,7 +27,7 @@ constexpr const char* kDescriptiveFields =
     " typical_p repetition_penalty length_penalty no_repeat_ngram_size"
     " encoder_no_repeat_ngram_size bad_words_ids num_return_sequences output_scores"
     " return_dict_in_generate forced_bos_token_id forced_eos_token_id decoder_start_token_id"
-    " remove_invalid_values suppress_tokens begin_suppress_tokens ";
+    " remove_invalid_values suppress_tokens begin_suppress_tokens cache_implementation ";
 
 // transformers acts on these in any model, and on no other field that its class does not name.
 constexpr const char* kGeneralFields =
@@ -126,7 +127,9 @@ ModelConfig read_gpt2(Fields& fields) {
   model.hidden = fields.whole("n_inner", model.hidden);
   model.norm_epsilon = fields.real("layer_norm_epsilon", 1e-5);
   model.tied_head = fields.flag("tie_word_embeddings", true);
-  fields.choice("activation_function", {"gelu_new", "gelu_pytorch_tanh", "gelu_fast"});
+  const std::string activation = fields.choice(
+      "activation_function", {"gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu", "gelu_python"});
+  if (activation == "gelu" || activation == "gelu_python") model.mlp = ActivationKind::gelu_exact;
   fields.require("scale_attn_weights", true);
   fields.require("scale_attn_by_inverse_layer_idx", false);
   fields.require("add_cross_attention", false);
@@ -157,22 +160,30 @@ void read_rotary(Fields fields, ModelConfig& model) {
   fields.finish();
 }
 
-// Our last layer always sees the whole context, and theirs would not.
+// A letter of model.window_pattern for each entry of layer_types.
+std::string listed_windows(Fields& fields) {
+  std::string pattern;
+  for (const JsonView& layer : fields.take("layer_types").elements()) {
+    if (layer.text() != "full_attention" && layer.text() != "sliding_attention") {
+      fields.refuse("layer_types", "stoker has only full and sliding attention");
+    }
+    pattern += layer.text() == "sliding_attention" ? 'S' : 'L';
+  }
+  return pattern;
+}
+
+// Of these families, stoker takes only models in which no window hides a key.
 void read_windows(Fields& fields, const std::string& type, const ModelConfig& model) {
   bool windowed = true;
-  if (type == "qwen2") {
+  const bool is_qwen = type.starts_with("qwen");
+  if (is_qwen) {
     fields.require("use_mrope", false);
     const int64_t first_windowed = fields.take("max_window_layers").integer().value_or(28);
     windowed = fields.flag("use_sliding_window", false) &&
                (fields.take("layer_types") || first_windowed < model.layers);
   }
-  bool any_sliding = !fields.take("layer_types") || type != "qwen2";
-  for (const JsonView& layer : fields.take("layer_types").elements()) {
-    any_sliding |= layer.text() == "sliding_attention";
-    if (layer.text() != "full_attention" && layer.text() != "sliding_attention") {
-      fields.refuse("layer_types", "stoker has only full and sliding attention");
-    }
-  }
+  const bool any_sliding = listed_windows(fields).find('S') != std::string::npos ||
+                           !fields.take("layer_types") || !is_qwen;
   if (!fields.take("sliding_window") || !windowed || !any_sliding) return;
   if (const int64_t window = fields.whole("sliding_window"); window < model.context) {
     fields.refuse("sliding_window",
@@ -183,19 +194,22 @@ void read_windows(Fields& fields, const std::string& type, const ModelConfig& mo
 }
 
 ModelConfig read_llama(Fields& fields, const std::string& type) {
+  const bool is_qwen3 = type == "qwen3";
+  if (is_qwen3) fields.require("attention_bias", false);
   ModelConfig model{.layers = fields.whole("num_hidden_layers"),
                     .width = fields.whole("hidden_size"),
                     .heads = fields.whole("num_attention_heads"),
                     .hidden = fields.whole("intermediate_size"),
                     .vocab = fields.whole("vocab_size"),
-                    .context = fields.whole("max_position_embeddings", 2048),
+                    .context = fields.whole("max_position_embeddings", is_qwen3 ? 32768 : 2048),
                     .norm_epsilon = fields.real("rms_norm_eps", 1e-6),
                     .bias = fields.flag("attention_bias", false) && type == "llama",
                     .qkv_bias = type == "qwen2",
                     .tied_head = fields.flag("tie_word_embeddings", false),
                     .rotary_base = fields.real("rope_theta", 10000)};
   model.kv_heads = fields.whole("num_key_value_heads", model.heads);
-  model.head_size = fields.whole("head_dim", model.width / model.heads);
+  model.head_size = fields.whole("head_dim", is_qwen3 ? 128 : model.width / model.heads);
+  model.qk_norm = model.qk_gain = is_qwen3;
   if (fields.flag("mlp_bias", false) != model.bias && type == "llama") {
     fields.refuse("mlp_bias", "stoker has biases in both attention and the MLP, or in neither");
   }
@@ -206,6 +220,67 @@ ModelConfig read_llama(Fields& fields, const std::string& type) {
     if (fields.take(field)) read_rotary(fields.nested(field), model);
   }
   read_windows(fields, type, model);
+  return model;
+}
+
+void read_gemma_windows(Fields& fields, ModelConfig& model) {
+  model.window = fields.whole("sliding_window", 4096) - 1;  // theirs counts the query's own key
+  model.full_last_layer = false;
+  fields.take("_sliding_window_pattern");
+  const int64_t period = fields.whole("sliding_window_pattern", 6);
+  if (fields.take("layer_types")) {
+    model.window_pattern = listed_windows(fields);
+    if (std::ssize(model.window_pattern) == model.layers) return;
+    fields.refuse("layer_types", "it needs an entry for each of num_hidden_layers");
+  }
+  if (period > 1024) fields.refuse("sliding_window_pattern", "it should be at most 1024");
+  model.window_pattern = std::string(period - 1, 'S') + "L";
+}
+
+// Version 4 of transformers writes the flat fields, and version 5 an object for each kind of layer.
+void read_gemma_rotary(Fields& fields, ModelConfig& model) {
+  require_whole_rotation(fields);
+  model.rotary_base = fields.real("rope_theta", 1e6);
+  ModelConfig windowed{.rotary_base = fields.real("rope_local_base_freq", 1e4)};
+  if (fields.take("rope_parameters")) {
+    Fields kinds = fields.nested("rope_parameters");
+    if (kinds.take("full_attention")) read_rotary(kinds.nested("full_attention"), model);
+    if (kinds.take("sliding_attention")) read_rotary(kinds.nested("sliding_attention"), windowed);
+    if (windowed.rotary_scaling != RotaryScaling::none) {
+      kinds.refuse("sliding_attention", "stoker scales the positions of full layers alone");
+    }
+    kinds.finish();
+  }
+  if (fields.take("rope_scaling")) read_rotary(fields.nested("rope_scaling"), model);
+  if (!(windowed.rotary_base > 0)) fields.refuse("rope_local_base_freq", "it should be above 0");
+  model.window_rotary_base = windowed.rotary_base;
+}
+
+ModelConfig read_gemma(Fields& fields) {
+  ModelConfig model{.layers = fields.whole("num_hidden_layers", 26),
+                    .width = fields.whole("hidden_size", 2304),
+                    .heads = fields.whole("num_attention_heads", 8),
+                    .kv_heads = fields.whole("num_key_value_heads", 4),
+                    .head_size = fields.whole("head_dim", 256),
+                    .hidden = fields.whole("intermediate_size", 9216),
+                    .vocab = fields.whole("vocab_size", 262208),
+                    .context = fields.whole("max_position_embeddings", 131072),
+                    .norm = NormKind::rms_plus_one,
+                    .norm_epsilon = fields.real("rms_norm_eps", 1e-6),
+                    .mlp = ActivationKind::geglu,
+                    .tied_head = fields.flag("tie_word_embeddings", true),
+                    .logit_cap = fields.real("final_logit_softcapping", 0)};
+  model.qk_norm = model.qk_gain = model.branch_norm = model.scaled_embed = true;
+  if (const int64_t size = fields.whole("query_pre_attn_scalar", 256); size != model.head_size) {
+    model.attention_scale = 1 / std::sqrt(static_cast<double>(size));
+  }
+  fields.choice("hidden_activation", {"gelu_pytorch_tanh", "gelu_new", "gelu_fast"});
+  fields.require("attention_bias", false);
+  if (fields.take("attn_logit_softcapping")) {
+    fields.refuse("attn_logit_softcapping", "stoker puts no cap on attention's scores");
+  }
+  read_gemma_windows(fields, model);
+  read_gemma_rotary(fields, model);
   return model;
 }
 
@@ -238,11 +313,13 @@ ModelConfig read_ours(Fields& fields, const std::string& name) {
 Architecture parse_config(std::string_view text, const std::string& name) {
   Fields fields(JsonView::parse(text, name), name);
   fields.text("model_type");
-  const std::string type =
-      fields.choice("model_type", {"gpt2", "llama", "mistral", "qwen2", "stoker"});
+  const std::string type = fields.choice(
+      "model_type", {"gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma3_text", "stoker"});
   Architecture found;
   if (type == "gpt2") {
     found = {Layout::gpt2, read_gpt2(fields)};
+  } else if (type == "gemma3_text") {
+    found = {Layout::gemma, read_gemma(fields)};
   } else if (type == "stoker") {
     found = {Layout::stoker, read_ours(fields, name)};
   } else {

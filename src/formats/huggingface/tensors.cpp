@@ -70,7 +70,7 @@ std::vector<ForeignTensor> gpt2_tensors(const ModelConfig& model) {
   return modules.with_head();
 }
 
-std::vector<ForeignTensor> llama_tensors(const ModelConfig& model) {
+std::vector<ForeignTensor> llama_tensors(Layout layout, const ModelConfig& model) {
   Modules modules(model);
   modules.enter("model.", "");
   modules.linear("embed_tokens", {"embed"});
@@ -82,7 +82,15 @@ std::vector<ForeignTensor> llama_tensors(const ModelConfig& model) {
       modules.linear("self_attn." + name + "_proj", {name});
     }
     modules.linear("self_attn.o_proj", {"out"});
-    modules.norm("post_attention_layernorm", "mlp_norm");
+    modules.norm("self_attn.q_norm", "q_norm");
+    modules.norm("self_attn.k_norm", "k_norm");
+    if (layout == Layout::gemma) {
+      modules.norm("post_attention_layernorm", "attention_branch_norm");
+      modules.norm("pre_feedforward_layernorm", "mlp_norm");
+      modules.norm("post_feedforward_layernorm", "mlp_branch_norm");
+    } else {
+      modules.norm("post_attention_layernorm", "mlp_norm");
+    }
     for (const std::string name : {"gate", "up", "down"}) {
       modules.linear("mlp." + name + "_proj", {name});
     }
@@ -105,7 +113,7 @@ std::vector<ForeignTensor> own_tensors(const ModelConfig& model) {
 
 std::vector<ForeignTensor> tensors_of(Layout layout, const ModelConfig& model) {
   if (layout == Layout::stoker) return own_tensors(model);
-  return layout == Layout::gpt2 ? gpt2_tensors(model) : llama_tensors(model);
+  return layout == Layout::gpt2 ? gpt2_tensors(model) : llama_tensors(layout, model);
 }
 
 }  // namespace stoker::huggingface
