@@ -219,6 +219,30 @@ def test_fine_tuning_starts_from_the_models_loss(stoker, tmp_path):
     assert line["loss"] == pytest.approx(losses_of(model, TOKENS).mean().item(), abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: small_gpt2(activation_function="gelu"),
+        lambda: small_llama("qwen3", head_dim=16),
+        lambda: small_gemma(pad_token_id=None),
+    ],
+    ids=["exact-gelu", "qwen3", "gemma3"],
+)
+def test_fine_tuning_takes_the_step_that_torch_takes(build, stoker, tmp_path):
+    model = build()
+    model.save_pretrained(tmp_path / "in")
+    write_shard(tmp_path / "data" / "train.bin", TOKENS)
+    # So large an epsilon makes a step follow the gradient's size, and not only its sign.
+    settings = f"train.steps=1 train.batch_tokens={CONTEXT} train.device=cpu train.warmup=0"
+    settings += " optim.schedule=constant optim.lr=0.1 optim.epsilon=1 optim.clip=0"
+    settings += " optim.weight_decay=0"
+    paths = ("--init", tmp_path / "in", "--data", tmp_path / "data", "--out", tmp_path / "run")
+    stoker("train", *settings.split(), *paths)
+    losses_of(model, TOKENS).mean().backward()
+    torch.optim.Adam(model.parameters(), lr=0.1, eps=1).step()
+    assert_same_losses(tmp_path / "run", model)
+
+
 @pytest.mark.skipif(not os.environ.get("STOKER_TEST_HUB"), reason="set STOKER_TEST_HUB: 800 MB")
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_a_hub_model_behaves_as_in_transformers(name, stoker, shared, tmp_path):
