@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from stoker.conversations import HoldsConversationsError
 from stoker.errors import InputError, StokerError, missing_library
 
 
@@ -44,7 +45,14 @@ def _run(task: str, source: str, *details: str) -> Iterator[str]:
         return
     try:
         if task in ("parquet", "arrow", "table"):
-            yield from (json.dumps({"text": text}) for text in _texts(task, source, *details))
+            yield from _text_records(task, source, *details)
+            return
+        if task == "records":
+            from stoker.parquet import read_records
+
+            yield from (
+                json.dumps(record, default=str) for record in read_records(source, *details)
+            )
             return
         if task == "numpy":
             from stoker.arrays import find_ids
@@ -67,8 +75,15 @@ def _run(task: str, source: str, *details: str) -> Iterator[str]:
         else:
             raise InputError(f"this package has no task '{task}'; install it again")
     except ModuleNotFoundError as error:
-        extra = "parquet" if task in ("parquet", "arrow") else "hub"
+        extra = "parquet" if task in ("parquet", "arrow", "records") else "hub"
         raise missing_library(source, error, extra) from error
+
+
+def _text_records(task: str, source: str, *details: str) -> Iterator[str]:
+    try:
+        yield from (json.dumps({"text": text}) for text in _texts(task, source, *details))
+    except HoldsConversationsError:
+        yield json.dumps({"messages": []})  # from which the engine knows them
 
 
 def _texts(task: str, source: str, *details: str) -> Iterator[str | None]:

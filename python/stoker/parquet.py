@@ -1,12 +1,14 @@
 """Documents from Parquet files, and from the Arrow and Feather files that pyarrow also reads."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import pyarrow
 import pyarrow.feather
 import pyarrow.ipc
 import pyarrow.parquet
 
+from stoker.conversations import HoldsConversationsError, are_conversation_fields
 from stoker.errors import InputError
 
 _BATCH_ROWS = 256
@@ -39,6 +41,26 @@ def read_arrow_texts(path: str, column: str) -> Iterator[str | None]:
         raise InputError(f"{path} cannot be read as Arrow: {error}; copy it again") from error
 
 
+def read_records(path: str, form: str) -> Iterator[dict[str, Any]]:
+    """Each row with all its columns. `form` is parquet or arrow."""
+    try:
+        if form == "parquet":
+            file = pyarrow.parquet.ParquetFile(
+                path, buffer_size=_BUFFER_BYTES, page_checksum_verification=True
+            )
+            batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
+        else:
+            batches = _arrow_batches(path)
+        for batch in batches:
+            batch.validate(full=True)
+            for first in range(0, len(batch), _BATCH_ROWS):
+                yield from batch.slice(first, _BATCH_ROWS).to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(
+            f"{path} cannot be read as {form.title()}: {error}; copy it again"
+        ) from error
+
+
 def _arrow_batches(path: str) -> Iterator[pyarrow.RecordBatch]:
     with pyarrow.OSFile(path) as file:
         start = file.read(6)
@@ -60,6 +82,8 @@ def _texts_of(texts: pyarrow.Array) -> Iterator[str | None]:
 def _require_text(schema: pyarrow.Schema, column: str, path: str) -> None:
     texts = [field.name for field in schema if _holds_text(field.type)]
     if column not in texts:
+        if column == "text" and are_conversation_fields(schema.names):
+            raise HoldsConversationsError
         choices = f"choose one of {', '.join(texts)} with --column" if texts else "it has none"
         raise InputError(f'{path} has no column of text named "{column}"; {choices}')
     if schema.names.count(column) > 1:

@@ -78,20 +78,22 @@ int plan(const PlanArguments& arguments) {
     std::fputs(settings.toml().c_str(), stdout);
     return 0;
   }
-  const Config config = open_inputs(settings, arguments.data, arguments.init).config;
+  const RunInputs inputs = open_inputs(settings, arguments.data, arguments.init);
+  const Config& config = inputs.config;
   if (arguments.config) {
     std::fputs(to_toml(config).c_str(), stdout);
   } else if (arguments.gpu.empty()) {
     const std::unique_ptr<Device> device = open_device(config.train.device);
-    const PlanRequest request =
-        plan_request(config, Purpose::training, device->card(),
-                     device->free_bytes() / (device->card() ? 1 : ranks), ranks);
+    PlanRequest request = plan_request(config, Purpose::training, device->card(),
+                                       device->free_bytes() / (device->card() ? 1 : ranks), ranks);
+    request.conversations = inputs.data.has_conversations();
     plan_and_print(arguments, config, request, device->select_kernels(request.kernels()),
                    device->name());
   } else {
     const GpuCard card = card_named(arguments.gpu);
-    const PlanRequest request =
+    PlanRequest request =
         plan_request(config, Purpose::training, card, card.memory_bytes - kContextBytes, ranks);
+    request.conversations = inputs.data.has_conversations();
     plan_and_print(arguments, config, request, *target_for(card, request.kernels()), card.name);
   }
   return 0;

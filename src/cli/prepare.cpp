@@ -36,9 +36,9 @@ void add_prepare(Command root) {
   command.option("--column", options.read.column, "The field or column that holds text (text)");
   command.option("--separator", arguments->separator,
                  "Cut text files into documents at this marker, such as '<|endoftext|>'");
-  command.option(
-      "--format", arguments->format,
-      "auto, text, jsonl, csv, tsv or raw-tsv; uint16 or uint32 for bare token ids (auto)");
+  command.option("--format", arguments->format,
+                 "auto, text, jsonl, csv, tsv or raw-tsv; chat for conversations; uint16 or uint32 "
+                 "for bare token ids (auto)");
   command.option("--special", options.special_tokens,
                  "A special token of the new tokenizer; may repeat (<|bos|>)");
   command.option("--tokenizer-chars", options.tokenizer_chars,

@@ -46,6 +46,10 @@ struct Dataset {
   // Shards named by shell patterns. An empty pattern gives an empty split.
   static Dataset open_shards(const std::string& train_pattern, const std::string& val_pattern);
 
+  bool has_conversations() const {
+    return train.tokens.has_conversations() || val.tokens.has_conversations();
+  }
+
   // Call this with the model's vocabulary before reading; see TokenStream::limit_ids.
   void limit_ids(int64_t vocab);
 };

@@ -46,17 +46,14 @@ Loader::Loader(Split split, int64_t context, RowOrder order, uint64_t seed)
         "again with --pack {1}",
         split.packed_context, context);
   }
-  if (!split.mixture) return;
-  dealer_.emplace(split.mixture->stages, context);
-  for (size_t i = 0; i < split.mixture->sources.size(); ++i)
-    sources_.push_back(split.source(i).tokens);
-}
-
-Loader::Place Loader::find(int64_t row) const {
-  if (!dealer_) return {tokens_, first_token(row, tokens_.size())};
-  const auto [source, number] = dealer_->deal(row);
-  if (sources_[source].empty()) fail_run("a source of the mixture has no tokens in this split");
-  return {sources_[source], first_token(number, sources_[source].size())};
+  if (split.mixture) dealer_.emplace(split.mixture->stages, context);
+  for (size_t i = 0; i < (split.mixture ? split.mixture->sources.size() : 1); ++i) {
+    Source source{split.mixture ? split.source(i).tokens : tokens_};
+    if (source.tokens.has_conversations()) {
+      source.conversations = std::make_shared<const ConversationRows>(source.tokens, context);
+    }
+    sources_.push_back(std::move(source));
+  }
 }
 
 int64_t Loader::first_token(int64_t row, int64_t tokens) const {
@@ -69,26 +66,42 @@ int64_t Loader::first_token(int64_t row, int64_t tokens) const {
 }
 
 void Loader::read_row(int64_t row, std::span<int32_t> tokens) const {
-  const Place place = find(row);
-  place.tokens.read(place.first, tokens.first(context_ + 1));
+  const auto [index, number] = dealer_ ? dealer_->deal(row) : RowDealer::Row{0, row};
+  const Source& source = sources_[index];
+  if (source.tokens.empty()) fail_run("a source of the mixture has no tokens in this split");
+  if (!source.conversations) {
+    source.tokens.read(first_token(number, source.tokens.size()), tokens.first(context_ + 1));
+    return;
+  }
+  const int64_t rows = source.conversations->size();
+  const uint64_t key = Random(seed_ + number / rows).next();
+  source.conversations->read(
+      order_ == RowOrder::sequential ? number % rows : permute(number % rows, rows, key), tokens);
 }
 
 void Loader::read_batch(int64_t first_row, std::span<int32_t> inputs,
                         std::span<int32_t> targets) const {
+  std::vector<int32_t> tokens(context_ + 1);
   for (int64_t row = 0; row < std::ssize(inputs) / context_; ++row) {
-    const auto [tokens, first] = find(first_row + row);
-    tokens.read(first, inputs.subspan(row * context_, context_));
-    tokens.read(first + 1, targets.subspan(row * context_, context_));
+    read_row(first_row + row, tokens);
+    std::copy_n(tokens.begin(), context_, &inputs[row * context_]);
+    std::copy_n(tokens.begin() + 1, context_, &targets[row * context_]);
   }
 }
 
-int64_t Loader::full_rows() const { return (tokens_.size() - 1 + stride_ - context_) / stride_; }
+int64_t Loader::full_rows() const {
+  if (!dealer_ && sources_[0].conversations) return sources_[0].conversations->size();
+  return (tokens_.size() - 1 + stride_ - context_) / stride_;
+}
 
 int64_t Loader::scored_targets() const {
   return full_rows() > 0 ? full_rows() * context_ : tokens_.size() - 1;
 }
 
 double Loader::epochs(int64_t rows) const {
+  if (!dealer_ && sources_[0].conversations) {
+    return static_cast<double>(rows) / static_cast<double>(full_rows());
+  }
   return static_cast<double>(rows * stride_) / static_cast<double>(tokens_.size());
 }
 

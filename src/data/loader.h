@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "data/conversation_rows.h"
 #include "data/dataset.h"
 
 namespace stoker {
@@ -17,7 +19,8 @@ enum class RowOrder : uint8_t { shuffled, sequential };
 // In sequential order, row r is tokens r*T to r*T + T of the split repeated end to end, so each
 // token is a target once an epoch however short the split is. Shuffled order permutes each epoch's
 // rows. Packed rows share no token with the next. In a mixture, each source gives its own rows in
-// that way, and goes through its epochs at its own pace.
+// that way, and goes through its epochs at its own pace. Conversations have the rows of
+// ConversationRows, and their tokens keep their marks.
 class Loader {
  public:
   Loader(Split split, int64_t context, RowOrder order, uint64_t seed = 0);
@@ -39,12 +42,11 @@ class Loader {
   double epochs(int64_t rows) const;
 
  private:
-  struct Place {
-    const TokenStream& tokens;
-    int64_t first;
+  struct Source {
+    TokenStream tokens;
+    std::shared_ptr<const ConversationRows> conversations;  // null for text
   };
 
-  Place find(int64_t row) const;
   int64_t first_token(int64_t row, int64_t tokens) const;
 
   TokenStream tokens_;
@@ -53,7 +55,7 @@ class Loader {
   RowOrder order_;
   uint64_t seed_;
   std::optional<RowDealer> dealer_;
-  std::vector<TokenStream> sources_;
+  std::vector<Source> sources_;
 };
 
 }  // namespace stoker

@@ -26,6 +26,8 @@ struct Header {
 
 constexpr Header kNarrow{20240520, 1, 0};
 constexpr Header kWide{20240801, 7, 0};
+// A version of our own, so that a reader that knows no marks refuses the shard.
+constexpr uint32_t kMarkedVersion = 1001;
 
 bool has_nanogpt_name(const std::string& path) {
   const std::string name = lower_case(file_name(path));
@@ -86,6 +88,7 @@ std::optional<ShardLayout> own_layout(const std::string& path,
 
 std::string shard_header(const ShardLayout& layout) {
   Header header = layout.token_bytes == 2 ? kNarrow : kWide;
+  if (layout.marked) header.version = kMarkedVersion;
   header.tokens = static_cast<uint32_t>(layout.tokens);
   std::string bytes(kShardHeaderBytes, '\0');
   std::memcpy(bytes.data(), &header, sizeof(header));
@@ -108,11 +111,12 @@ ShardLayout parse_shard(std::string_view start, const std::string& name,
         name, header.magic);
   }
   const bool wide = header.magic == kWide.magic;
-  if (const uint32_t known = (wide ? kWide : kNarrow).version; header.version != known) {
+  const bool marked = wide && header.version == kMarkedVersion;
+  if (const uint32_t known = (wide ? kWide : kNarrow).version; header.version != known && !marked) {
     fail_input("{} is a token shard of version {}, and only {} is known; prepare it again", name,
                header.version, known);
   }
-  const ShardLayout layout{header.tokens, wide ? 4 : 2};
+  const ShardLayout layout{.tokens = header.tokens, .token_bytes = wide ? 4 : 2, .marked = marked};
   if (const int64_t expected = layout.offset + layout.bytes(); size != expected) {
     fail_input("{} is {}: its {} tokens take {} bytes and it has {}; copy or prepare it again",
                name, size < expected ? "cut short" : "too long", layout.tokens, expected, size);

@@ -19,6 +19,7 @@ struct ShardLayout {
   int64_t tokens = 0;
   int64_t token_bytes = 0;
   int64_t offset = kShardHeaderBytes;
+  bool marked = false;  // it holds conversations: 32-bit ids with core/token_marks.h's marks
 
   int64_t bytes() const { return tokens * token_bytes; }
 };

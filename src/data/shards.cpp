@@ -8,17 +8,18 @@
 #include "core/checksum.h"
 #include "core/error.h"
 #include "core/log.h"
+#include "core/token_marks.h"
 
 namespace stoker {
 namespace {
 
 // Returns how many of the ids come before the first that is `vocab` or more.
-template <typename Id>
+template <typename Id, uint64_t kAllowedMarks = 0>
 size_t widen(const char* ids, std::span<int32_t> tokens, uint64_t vocab) {
   for (size_t i = 0; i < tokens.size(); ++i) {
     Id id = 0;
     std::memcpy(&id, ids + i * sizeof(Id), sizeof(Id));
-    if (id >= vocab) return i;
+    if ((id & ~kAllowedMarks) >= vocab) return i;
     tokens[i] = static_cast<int32_t>(id);
   }
   return tokens.size();
@@ -40,6 +41,7 @@ void narrow(std::span<const int32_t> tokens, std::string& bytes) {
   int64_t id = 0;
   std::memcpy(&id, stored, file.layout().token_bytes);
   if (file.layout().token_bytes == 4) id = static_cast<int32_t>(id);
+  if (file.layout().marked) id = id_of(static_cast<int32_t>(id));
   if (id < 0) {
     fail_input("{}: the token at position {} has id {}; take padding and masks out of the ids",
                file.path(), position, id);
@@ -134,7 +136,16 @@ void TokenStream::look_for_damage(std::chrono::steady_clock::time_point deadline
   }
 }
 
+bool TokenStream::has_conversations() const {
+  return std::ranges::any_of(shards_, [](const Shard& one) { return one.file->layout().marked; });
+}
+
 void TokenStream::read(int64_t first, std::span<int32_t> tokens) const {
+  read_marked(first, tokens);
+  if (has_conversations()) std::ranges::transform(tokens, tokens.begin(), id_of);
+}
+
+void TokenStream::read_marked(int64_t first, std::span<int32_t> tokens) const {
   if (empty()) fail_run("there are no tokens to read");
   std::string ids;
   while (!tokens.empty()) {
@@ -146,10 +157,11 @@ void TokenStream::read(int64_t first, std::span<int32_t> tokens) const {
         tokens.first(std::min(std::ssize(tokens), shard.file->layout().tokens - offset));
     ids.resize(part.size() * width);
     shard.file->read(offset * width, ids);
-    const auto convert = width == 2   ? widen<uint16_t>
-                         : width == 4 ? widen<uint32_t>
-                         : width == 8 ? widen<uint64_t>
-                                      : widen<uint8_t>;
+    const auto convert = shard.file->layout().marked ? widen<uint32_t, kMarks>
+                         : width == 2                ? widen<uint16_t>
+                         : width == 4                ? widen<uint32_t>
+                         : width == 8                ? widen<uint64_t>
+                                                     : widen<uint8_t>;
     const auto sound = static_cast<int64_t>(convert(ids.data(), part, vocab_));
     if (sound < std::ssize(part))
       fail_on_id(*shard.file, offset + sound, &ids[sound * width], vocab_, vocab_fix_);
@@ -186,10 +198,11 @@ uint64_t TokenStream::hash() const {
   return sum.value();
 }
 
-ShardWriter::ShardWriter(std::string prefix, int64_t vocab, int64_t shard_tokens)
+ShardWriter::ShardWriter(std::string prefix, int64_t vocab, int64_t shard_tokens, bool marked)
     : prefix_(std::move(prefix)),
-      token_bytes_(vocab > 65536 ? 4 : 2),
-      shard_tokens_(shard_tokens) {}
+      token_bytes_(marked || vocab > 65536 ? 4 : 2),
+      shard_tokens_(shard_tokens),
+      marked_(marked) {}
 
 void ShardWriter::write(std::span<const int32_t> tokens) {
   while (!tokens.empty()) {
@@ -224,8 +237,8 @@ void ShardWriter::close() {
   if (!std::exchange(open_, false)) return;
   flush(std::ssize(buffer_));
   AtomicFile& file = *files_.back();
-  const std::string header =
-      shard_header({(file.size() - kShardHeaderBytes) / token_bytes_, token_bytes_});
+  const std::string header = shard_header(
+      {(file.size() - kShardHeaderBytes) / token_bytes_, token_bytes_, kShardHeaderBytes, marked_});
   file.write_at(0, header.data(), std::ssize(header));
   file.close();
 }

@@ -36,6 +36,7 @@ class TokenStream {
 
   int64_t size() const { return size_; }
   bool empty() const { return size_ == 0; }
+  bool has_conversations() const;
 
   // From now on an id of `vocab` or more is an InputError with its file and position. The first
   // 64 Mi tokens are checked at once, and the rest as they are read.
@@ -47,6 +48,8 @@ class TokenStream {
 
   // Reads from token `first`, carrying on at the start when the stream ends.
   void read(int64_t first, std::span<int32_t> tokens) const;
+  // The same, with the marks of conversations left on the ids.
+  void read_marked(int64_t first, std::span<int32_t> tokens) const;
 
   // Depends on no name or date. Over 256 MiB, it covers the shards' sizes and even samples.
   uint64_t hash() const;
@@ -66,7 +69,7 @@ class TokenStream {
 // Writes `prefix`_000000.bin and onwards. None appears under its name before commit().
 class ShardWriter {
  public:
-  ShardWriter(std::string prefix, int64_t vocab, int64_t shard_tokens);
+  ShardWriter(std::string prefix, int64_t vocab, int64_t shard_tokens, bool marked = false);
 
   void write(std::span<const int32_t> tokens);
   int64_t size() const { return size_; }
@@ -84,6 +87,7 @@ class ShardWriter {
   std::string prefix_;
   int64_t token_bytes_;
   int64_t shard_tokens_;
+  bool marked_;
   int64_t size_ = 0;
   std::string buffer_;
   std::vector<std::string> paths_;

@@ -135,6 +135,11 @@ std::vector<int32_t> Tokenizer::encode_chat(std::span<const Message> messages,
   return model_->library().encode_chat(published(), messages, options);
 }
 
+std::vector<int32_t> Tokenizer::encode_conversations(std::span<const std::string_view> records,
+                                                     const std::string& column) const {
+  return model_->library().encode_conversations(*this, records, column);
+}
+
 void Tokenizer::require_chat_template() const {
   if (published().has_chat_template()) return;
   fail_input(

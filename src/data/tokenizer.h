@@ -61,6 +61,11 @@ class Tokenizer {
                                    EncodeOptions options = {}) const;
   void require_chat_template() const;
 
+  // The marked tokens of those that have an answer. Each is a name for errors, a zero byte, and a
+  // JSON record. Unless it is empty, `column` is the field that holds the messages.
+  std::vector<int32_t> encode_conversations(std::span<const std::string_view> records,
+                                            const std::string& column) const;
+
   // The tokens' bytes, special ones spelled out. They may stop inside a UTF-8 character.
   std::string decode(std::span<const int32_t> ids) const;
 

@@ -6,7 +6,9 @@
 #include <numeric>
 
 #include "core/arithmetic.h"
+#include "core/error.h"
 #include "core/progress.h"
+#include "core/token_marks.h"
 #include "data/loader.h"
 
 namespace stoker {
@@ -47,6 +49,9 @@ std::optional<Evaluation> evaluate(Engine& engine, const Split& split,
                                    std::span<const int32_t> token_bytes, int64_t most_tokens,
                                    const std::function<bool()>& interrupted) {
   if (split.mixture) return evaluate_sources(engine, split, token_bytes, most_tokens, interrupted);
+  if (split.tokens.has_conversations() && !engine.plan().request.conversations) {
+    fail_input("the data holds conversations; make its Runtime with `conversations` set");
+  }
   const int64_t length = engine.plan().request.length;
   const int64_t pass_tokens = engine.plan().request.micro_batch * length;
   const Loader loader(split, length, RowOrder::sequential);
@@ -56,6 +61,7 @@ std::optional<Evaluation> evaluate(Engine& engine, const Split& split,
   Progress progress("evaluating");
   double total_loss = 0;
   double text_loss = 0;
+  double scored = 0;
   std::vector<int32_t> inputs, targets;
   Ranks& ranks = engine.ranks();
   for (int64_t round = 0; round < result.tokens; round += ranks.count() * pass_tokens) {
@@ -68,7 +74,9 @@ std::optional<Evaluation> evaluate(Engine& engine, const Split& split,
     loader.read_batch(first / length, inputs, targets);
     const std::vector<float> losses = engine.row_losses(inputs, targets);
     for (int64_t i = 0; i < count; ++i) {
+      if (!is_scored(targets[i])) continue;
       const int32_t bytes = targets[i] < std::ssize(token_bytes) ? token_bytes[targets[i]] : 0;
+      ++scored;
       total_loss += losses[i];
       text_loss += bytes > 0 ? losses[i] : 0;
       result.bytes += bytes;
@@ -76,7 +84,8 @@ std::optional<Evaluation> evaluate(Engine& engine, const Split& split,
     progress.update(static_cast<double>(first + count) / static_cast<double>(result.tokens));
   }
   const std::vector<double> totals =
-      ranks.sum({total_loss, text_loss, static_cast<double>(result.bytes)});
+      ranks.sum({total_loss, text_loss, static_cast<double>(result.bytes), scored});
+  result.tokens = static_cast<int64_t>(totals[3]);
   result.bytes = static_cast<int64_t>(totals[2]);
   result.loss = totals[0] / static_cast<double>(result.tokens);
   if (result.bytes > 0) {

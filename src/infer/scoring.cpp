@@ -6,6 +6,7 @@
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "core/run_files.h"
+#include "data/conversation_rows.h"
 #include "formats/vocabulary.h"
 #include "infer/evaluate.h"
 #include "infer/multiple_choice.h"
@@ -44,7 +45,9 @@ Figures score_data(StoredModel model, const Settings& settings, const std::strin
   }
   data.val.tokens.limit_ids(config.model.vocab);
   const int64_t rows = ceil_div(data.val.tokens.size() - 1, config.train.sequence_length);
-  Runtime runtime(with_step(config, rows), Purpose::evaluation);
+  describe_conversations(data.val, "validation", config.train.sequence_length);
+  Runtime runtime(with_step(config, rows), Purpose::evaluation, Ranks::alone(),
+                  data.val.tokens.has_conversations());
   install_weights(runtime.engine(), model);
   const Evaluation result =
       *evaluate(runtime.engine(), data.val, data.token_bytes, config.eval.tokens);

@@ -145,6 +145,7 @@ int train(Flags flags, Ranks& ranks) {
   std::vector<Question> questions = questions_for(flags, config);
   require_same_inputs(ranks, config, data, questions);
 
+  if (data.has_conversations()) fail_input("the shards hold conversations; use `stoker train`");
   Runtime runtime(config, Purpose::training, ranks);
   log_line(plan_overview(runtime.plan(), runtime.target(), runtime.device().name()) +
            ranks_overview(runtime.plan(), std::nullopt));

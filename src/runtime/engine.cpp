@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "core/random.h"
+#include "core/token_marks.h"
 #include "runtime/fp8_scaling.h"
 
 namespace stoker {
@@ -145,6 +146,7 @@ GradientSummary Engine::compute_gradients(std::span<const int32_t> rows,
              request.length + 1);
   }
   refresh_weights();
+  if (request.conversations) answer_weight_ = answer_weight(rows);
   run_passes(rows);
   if (while_running) while_running();
   for (int repeat = 0; adapt_fp8_scales() && repeat < kMostFp8Repeats; ++repeat) run_passes(rows);
@@ -177,12 +179,16 @@ std::vector<float> Engine::row_losses(std::span<const int32_t> tokens,
   if (io.seeds) device_->fill(address(io.seeds), 0, io.seeds.bytes());
   for (int64_t first = 0; first < std::ssize(tokens); first += io.tokens.rows) {
     const int64_t count = std::min(io.tokens.rows, std::ssize(tokens) - first);
-    if (count < io.tokens.rows) {
-      device_->fill(address(io.tokens), 0, io.tokens.bytes());
-      device_->fill(address(io.targets), 0xFF, io.targets.bytes());
+    if (plan_.request.conversations) {
+      write_marked(tokens.subspan(first, count), &targets[first], plan_.request.length, 1);
+    } else {
+      if (count < io.tokens.rows) {
+        device_->fill(address(io.tokens), 0, io.tokens.bytes());
+        device_->fill(address(io.targets), 0xFF, io.targets.bytes());
+      }
+      device_->copy(address(io.tokens), &tokens[first], count * kTokenBytes);
+      device_->copy(address(io.targets), &targets[first], count * kTokenBytes);
     }
-    device_->copy(address(io.tokens), &tokens[first], count * kTokenBytes);
-    device_->copy(address(io.targets), &targets[first], count * kTokenBytes);
     run(evaluate_);
     device_->copy(&losses[first], address(io.row_loss), count * size_of(DType::f32));
   }
@@ -214,15 +220,62 @@ void Engine::refresh_weights() {
 
 void Engine::run_pass(const int32_t* rows, bool is_last) {
   const int64_t length = plan_.request.length;
-  for (const auto& [to, from] : {std::pair{plan_.io.tokens, rows}, {plan_.io.targets, rows + 1}}) {
-    device_->copy_rows(address(to), from, plan_.request.micro_batch, length * kTokenBytes,
-                       (length + 1) * kTokenBytes);
+  if (plan_.request.conversations) {
+    write_marked(std::span(rows, plan_.request.micro_batch * (length + 1)), rows + 1, length + 1,
+                 answer_weight_);
+  } else {
+    for (const auto& [to, from] :
+         {std::pair{plan_.io.tokens, rows}, {plan_.io.targets, rows + 1}}) {
+      device_->copy_rows(address(to), from, plan_.request.micro_batch, length * kTokenBytes,
+                         (length + 1) * kTokenBytes);
+    }
   }
   if (plan_.io.seeds) write_seeds(rows);
   for (size_t part = 0; part < pass_parts_.size(); ++part) {
     run(pass_parts_[part]);
     if (is_last && exchange_) exchange_->sum_gradients(part);
   }
+}
+
+// The plan divides by all of a step's tokens. With this weight it divides by the scored ones, on
+// all ranks and in all passes, so neither of those changes the result.
+float Engine::answer_weight(std::span<const int32_t> rows) {
+  const PlanRequest& request = plan_.request;
+  const int64_t first = plan_.first_pass_of(request.rank) * request.micro_batch;
+  int64_t scored = 0;
+  for (int64_t row = first; row < first + plan_.passes_per_step() * request.micro_batch; ++row) {
+    scored += std::ranges::count_if(rows.subspan(row * (request.length + 1) + 1, request.length),
+                                    is_scored);
+  }
+  const double all = ranks_->sum({static_cast<double>(scored)})[0];
+  return static_cast<float>(static_cast<double>(request.step_sequences * request.length) /
+                            std::max(all, 1.0));
+}
+
+// Sequences start `stride` apart. A target that is not scored stays a valid id, with no weight.
+void Engine::write_marked(std::span<const int32_t> tokens, const int32_t* targets, int64_t stride,
+                          float weight) {
+  const IoValues& io = plan_.io;
+  const int64_t length = plan_.request.length;
+  std::vector<int32_t> ids(io.tokens.rows), next_ids(ids.size()), starts(ids.size());
+  std::vector<float> weights(ids.size());
+  for (int64_t row = 0; row < std::ssize(tokens) / stride; ++row) {
+    int32_t start = 0;
+    for (int32_t position = 0; position < length; ++position) {
+      const int64_t from = row * stride + position, to = row * length + position;
+      if (starts_example(tokens[from])) start = position;
+      ids[to] = id_of(tokens[from]);
+      starts[to] = start;
+      if (targets[from] < 0) continue;
+      next_ids[to] = id_of(targets[from]);
+      weights[to] = is_scored(targets[from]) ? weight : 0;
+    }
+  }
+  device_->copy(address(io.tokens), ids.data(), io.tokens.bytes());
+  device_->copy(address(io.targets), next_ids.data(), io.targets.bytes());
+  device_->copy(address(io.starts), starts.data(), io.starts.bytes());
+  device_->copy(address(io.loss_weights), weights.data(), io.loss_weights.bytes());
+  device_->synchronize();
 }
 
 void Engine::seed_draws(uint64_t seed, int64_t step) {

@@ -10,7 +10,7 @@
 namespace stoker {
 
 struct GradientSummary {
-  double loss = 0;  // the mean over the step's tokens
+  double loss = 0;  // the mean over the step's scored tokens
   double grad_norm = 0;
 };
 
@@ -76,7 +76,7 @@ class Engine {
   void update(const UpdateSettings& settings);
 
   // Each position's loss, for any number of sequences of `length` tokens. A negative target
-  // gives 0.
+  // gives 0, and so does one that is marked as unscored.
   std::vector<float> row_losses(std::span<const int32_t> tokens, std::span<const int32_t> targets);
 
   // While `runs` is not null, each schedule runs op by op and appends its times there.
@@ -94,6 +94,9 @@ class Engine {
   void run(Compiled& compiled);
   void refresh_weights();
   void run_pass(const int32_t* rows, bool is_last = false);
+  void write_marked(std::span<const int32_t> tokens, const int32_t* targets, int64_t stride,
+                    float weight);
+  float answer_weight(std::span<const int32_t> rows);
   void write_seeds(const int32_t* rows);
   void run_passes(std::span<const int32_t> rows);
   bool adapt_fp8_scales();
@@ -110,6 +113,7 @@ class Engine {
   UpdateSettings settings_;  // outlives its copy to the device
   uint64_t draws_ = 0;
   bool weights_stale_ = false;
+  float answer_weight_ = 1;
   std::vector<TimedRun>* timed_runs_ = nullptr;
 };
 

@@ -7,6 +7,7 @@
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "model/gpu_sizes.h"
+#include "runtime/conversation_graph.h"
 
 namespace stoker {
 namespace {
@@ -29,7 +30,7 @@ bool draws_random_numbers(const ir::Graph& model) {
   return false;
 }
 
-IoValues lay_out_io(int64_t tokens, bool with_seeds, int64_t& bytes) {
+IoValues lay_out_io(int64_t tokens, bool with_seeds, bool conversations, int64_t& bytes) {
   const auto next = [&](DType dtype, int64_t rows) {
     const Value value = in_region(Region::io, dtype, bytes / size_of(dtype), rows, 1);
     bytes += round_up(value.bytes(), 256);
@@ -40,14 +41,19 @@ IoValues lay_out_io(int64_t tokens, bool with_seeds, int64_t& bytes) {
           next(DType::f32, tokens),
           next(DType::f32, 2),
           next(DType::f32, sizeof(UpdateSettings) / sizeof(float)),
-          with_seeds ? next(DType::i32, tokens) : Value{}};
+          with_seeds ? next(DType::i32, tokens) : Value{},
+          conversations ? next(DType::i32, tokens) : Value{},
+          conversations ? next(DType::f32, tokens) : Value{}};
 }
 
 Frame frame_of(const RunPlan& plan) {
   const IoValues& io = plan.io;
+  std::vector<Value> bound{io.tokens, io.targets, io.seeds};
+  if (io.starts) bound.insert(bound.end(), {io.starts, io.loss_weights});
+  bound.push_back(io.row_loss);
   return {.tokens = io.tokens.rows,
           .length = plan.request.length,
-          .bound = {io.tokens, io.targets, io.seeds, io.row_loss},
+          .bound = std::move(bound),
           .fuse = plan.request.fuse};
 }
 
@@ -142,7 +148,7 @@ RunPlan plan_exactly(const PlanRequest& request, const TracedModel& model, const
   const DType compute_type = target.compute_type();
   RunPlan plan{request, weights_of(model, request.model, compute_type)};
   plan.io = lay_out_io(request.micro_batch * request.length, draws_random_numbers(model.graph),
-                       plan.bytes_of(Region::io));
+                       request.conversations, plan.bytes_of(Region::io));
   plan.flops = count_flops(model.graph, request.length);
   plan.ir = model.graph;
   if (request.optim) plan_training(plan, model.graph, target);
@@ -252,7 +258,7 @@ KernelRequest PlanRequest::kernels() const {
     request.heads = {node.shape.cols / node.a, graph[node.in[1]].shape.cols / node.a, node.a,
                      length};
     request.window = std::min(request.window, node.b);
-    request.document_mask |= node.in.size() > 3;
+    request.document_mask |= conversations || node.in.size() > 3;
   }
   return request;
 }
@@ -283,7 +289,8 @@ RunPlan plan_run(const PlanRequest& request, const Target& target) {
   const std::vector<int64_t> sizes = micro_batches_to_try(request, target);
 
   // A smaller micro-batch costs less time than recomputation does, so it is tried first.
-  const TracedModel model = trace(request.model);
+  TracedModel model = trace(request.model);
+  if (request.conversations) model.graph = for_conversations(model.graph);
   PlanRequest attempt = request;
   RunPlan plan;
   for (const Recompute level : levels) {

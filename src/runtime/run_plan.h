@@ -33,6 +33,8 @@ struct PlanRequest {
   bool zero = true;       // and, with this, the optimizer's state
   bool portable = false;  // only the kernels that every card has
 
+  bool conversations = false;  // rows may hold core/token_marks.h's marks
+
   KernelRequest kernels() const;
 };
 
@@ -47,7 +49,8 @@ struct IoValues {
   Value row_loss;
   Value totals;  // f32 (2, 1): the summed loss and the squared gradient norm
   Value settings;
-  Value seeds;  // i32, like the tokens; only for a model that draws random numbers
+  Value seeds;                 // i32, like the tokens; only for a model that draws random numbers
+  Value starts, loss_weights;  // i32 and f32, like the tokens; only for conversations
 };
 
 // Everything about a run that is known before any memory is allocated.

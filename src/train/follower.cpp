@@ -86,7 +86,7 @@ RunResult follow(const TrainJob& job) {
   config.model.definition = job.inputs.config.model.definition;
   config.optim.grouping = job.inputs.config.optim.grouping;
 
-  Runtime runtime(config, Purpose::training, *job.ranks);
+  Runtime runtime(config, Purpose::training, *job.ranks, job.inputs.data.has_conversations());
   Engine& engine = runtime.engine();
   if (briefing.resumes) {
     for (const StateTensor& tensor : engine.state()) engine.distribute(tensor);

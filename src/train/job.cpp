@@ -5,6 +5,7 @@
 #include "core/build_id.h"
 #include "core/error.h"
 #include "core/log.h"
+#include "data/conversation_rows.h"
 #include "infer/evaluate.h"
 #include "infer/multiple_choice.h"
 #include "report/plan_report.h"
@@ -99,12 +100,14 @@ void describe_data(const Config& config, const Dataset& data, int64_t steps) {
   const double budget = static_cast<double>(steps) * static_cast<double>(config.train.batch_tokens);
   note("data     {} tokens to train on and {} to validate on{}", with_prefix(tokens),
        data.val.tokens.empty() ? "none" : with_prefix(static_cast<double>(data.val.tokens.size())),
-       budget > 0 && !data.train.mixture
+       budget > 0 && !data.train.mixture && !data.has_conversations()
            ? fmt::format("; {} steps make {:.3g} epochs", steps, budget / tokens)
            : "");
-  if (!data.train.mixture) return;
   const int64_t length = config.train.sequence_length;
-  note("mixture  {}", describe(*data.train.mixture, length, static_cast<int64_t>(budget) / length));
+  const int64_t rows = static_cast<int64_t>(budget) / length;
+  if (data.train.mixture) note("mixture  {}", describe(*data.train.mixture, length, rows));
+  describe_conversations(data.train, "training", length, rows);
+  describe_conversations(data.val, "validation", length);
 }
 
 Ending launch(const TrainJob& job, RunFolder& folder, Summary& summary,
@@ -115,7 +118,7 @@ Ending launch(const TrainJob& job, RunFolder& folder, Summary& summary,
   const bool pinned = checkpoint && config.train.deterministic;
   const Config planned = pinned ? with_choices_pinned(config, checkpoint->notes()) : config;
   brief_followers(job, planned, checkpoint || job.inputs.branch);
-  Runtime runtime(planned, Purpose::training, *job.ranks);
+  Runtime runtime(planned, Purpose::training, *job.ranks, data.has_conversations());
   summary.describe(runtime);
   log_line(plan_overview(runtime.plan(), runtime.target(), runtime.device().name()) +
            ranks_overview(runtime.plan(), std::nullopt));
@@ -158,6 +161,9 @@ void TrainJob::read_questions(const std::string& path) {
 TrainerInputs dataset_inputs(const Config& config, const Dataset& data, Runtime& runtime) {
   const int64_t length = config.train.sequence_length;
   const RunPlan& plan = runtime.plan();
+  if (data.has_conversations() && !plan.request.conversations) {
+    fail_input("the data holds conversations; make its Runtime with `conversations` set");
+  }
   TrainerInputs inputs{.peaks = runtime.peaks()};
   inputs.batches = [loader = Loader(data.train, length, config.data.order, config.train.seed),
                     count = config.train.step_sequences(),

@@ -112,19 +112,21 @@ PlanRequest plan_request(const Config& config, Purpose purpose, const std::optio
   };
 }
 
-PlannedDevice::PlannedDevice(const Config& config, Purpose purpose, Ranks& ranks)
+PlannedDevice::PlannedDevice(const Config& config, Purpose purpose, Ranks& ranks,
+                             bool conversations)
     : device(open_device(config.train.device, ranks)), free_bytes_at_start(device->free_bytes()) {
   const int64_t free_bytes = free_bytes_at_start / (device->card() ? 1 : ranks.place().local_count);
   PlanRequest request =
       plan_request(config, purpose, device->card(), ranks.least(free_bytes), ranks.count());
   request.rank = ranks.rank();
+  request.conversations = conversations;
   request.fp8 = ranks.least(request.fp8 ? 1 : 0) == 1;  // their cards may differ
   target = &device->select_kernels(request.kernels());
   plan = plan_for_all_ranks(request, *target, ranks);
 }
 
-Runtime::Runtime(const Config& config, Purpose purpose, Ranks& ranks)
-    : planned_(config, purpose, ranks),
+Runtime::Runtime(const Config& config, Purpose purpose, Ranks& ranks, bool conversations)
+    : planned_(config, purpose, ranks, conversations),
       peaks_(purpose == Purpose::training ? peaks_of(*planned_.device) : Peaks{}),
       engine_(*planned_.device, std::move(planned_.plan), ranks) {
   peaks_.bf16_tflops *= ranks.count();

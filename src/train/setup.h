@@ -25,7 +25,8 @@ PlanRequest plan_request(const Config& config, Purpose purpose, const std::optio
 // The device that a config names, with its kernels chosen and the run planned. It has allocated
 // nothing for the run.
 struct PlannedDevice {
-  PlannedDevice(const Config& config, Purpose purpose, Ranks& ranks = Ranks::alone());
+  PlannedDevice(const Config& config, Purpose purpose, Ranks& ranks = Ranks::alone(),
+                bool conversations = false);
 
   std::unique_ptr<Device> device;
   int64_t free_bytes_at_start;
@@ -36,7 +37,9 @@ struct PlannedDevice {
 // A planned device with its engine.
 class Runtime {
  public:
-  Runtime(const Config& config, Purpose purpose, Ranks& ranks = Ranks::alone());
+  // `conversations` is the data's has_conversations().
+  Runtime(const Config& config, Purpose purpose, Ranks& ranks = Ranks::alone(),
+          bool conversations = false);
 
   Engine& engine() { return engine_; }
   const RunPlan& plan() const { return engine_.plan(); }

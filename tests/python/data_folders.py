@@ -8,6 +8,23 @@ def write_records(path, texts):
     return path
 
 
+def write_conversations(path, conversations):
+    path.write_text("".join(json.dumps({"messages": turns}) + "\n" for turns in conversations))
+    return path
+
+
+def read_conversations(folder, split):
+    """The ids of each, and its labels as transformers takes them."""
+    shard = folder / f"{split}_000000.bin"
+    assert np.fromfile(shard, "<i4", 2).tolist() == [20240801, 1001]
+    tokens = np.fromfile(shard, "<i4", offset=1024)
+    ids = tokens % (1 << 29)
+    labels = np.where(tokens & (1 << 30), -100, ids)
+    starts = np.flatnonzero(tokens & (1 << 29))[1:]
+    parts = zip(np.split(ids, starts), np.split(labels, starts), strict=True)
+    return [(ids.tolist(), labels.tolist()) for ids, labels in parts]
+
+
 def read_ids(folder, split):
     parts = [np.zeros(0, "<u2")]
     for path in sorted(folder.glob(f"*{split}*.bin")):

@@ -85,6 +85,25 @@ def publish(folder, text, kind, form, **options):
     return model, AutoTokenizer.from_pretrained(folder)
 
 
+def labelled(tokenizer, messages, template):
+    """Ids and labels, by a template that has generation tags."""
+    encoded = tokenizer.apply_chat_template(
+        messages, chat_template=template, return_assistant_tokens_mask=True
+    )
+    pairs = zip(encoded.input_ids, encoded.assistant_masks, strict=True)
+    return encoded.input_ids, [token if is_answer else -100 for token, is_answer in pairs]
+
+
+def loss_on_answers(model, examples):
+    """transformers' own loss, for one example in each row of a padded batch."""
+
+    def padded(rows, value):
+        return torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), True, value)
+
+    ids, labels = zip(*examples, strict=True)
+    return model(padded(ids, 0), labels=padded(labels, -100)).loss
+
+
 def greedy(model, ids, count, **options):
     """The ids that follow, with the one at which transformers stops."""
     prompt = torch.tensor([ids])

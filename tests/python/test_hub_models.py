@@ -12,8 +12,9 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from data_folders import write_records
-from published_models import greedy
+from data_folders import read_conversations, write_conversations
+from published_models import greedy, labelled, loss_on_answers
+from runs import read_metrics
 from stoker import load
 
 pytestmark = pytest.mark.skipif(
@@ -22,15 +23,24 @@ pytestmark = pytest.mark.skipif(
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
+CHATS = [
+    [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+    for texts in (
+        (QUESTION, "Paris, said the stoker."),
+        ("Hi", "Hello!", "Who feeds a furnace?", "A stoker."),
+        ("What burns there?", "Coal."),
+    )
+]
 
 
 @pytest.fixture(scope="module")
 def tuned(stoker, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tuned")
-    records = write_records(folder / "a.jsonl", ["A stoker feeds coal to a furnace."] * 40)
-    settings = ("train.steps=2", "train.sequence_length=32", "train.batch_tokens=32")
-    settings += ("optim.lr=1e-5", "train.warmup=0", "train.device=cpu", "checkpoint.keep=0")
-    stoker("train", *settings, "--init", CHAT_MODEL, "--data", records, "--out", folder / "run")
+    records, data = write_conversations(folder / "a.jsonl", CHATS), folder / "data"
+    stoker("prepare", records, "--tokenizer", CHAT_MODEL, "--out", data)
+    settings = ("train.steps=3", "train.sequence_length=160", "train.batch_tokens=160")
+    settings += ("optim.lr=2e-4", "train.warmup=0", "train.device=cpu", "checkpoint.keep=0")
+    stoker("train", *settings, "--init", CHAT_MODEL, "--data", data, "--out", folder / "run")
     stoker("export", folder / "run", "--to", "hf", "--out", folder / "hf")
     return folder
 
@@ -39,6 +49,24 @@ def tuned(stoker, tmp_path_factory):
 def answer(stoker, tuned):
     options = ("--chat", "--prompt", QUESTION, "--temperature", 0, "--tokens", 60)
     return stoker("sample", tuned / "run", *options).stdout.removesuffix("\n")
+
+
+def test_it_is_tuned_on_the_answers_of_its_own_template(tuned):
+    tokenizer = AutoTokenizer.from_pretrained(CHAT_MODEL)
+    turn = "{{'<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n'}}"
+    tagged = (
+        "{% if message.role == 'assistant' %}{{ '<|im_start|>assistant\n' }}{% generation %}"
+        "{{ message.content + '<|im_end|>' }}{% endgeneration %}{{ '\n' }}"
+        "{% else %}" + turn + "{% endif %}"
+    )
+    examples = [
+        labelled(tokenizer, chat, tokenizer.chat_template.replace(turn, tagged)) for chat in CHATS
+    ]
+    assert [ids for ids, _ in examples] == tokenizer.apply_chat_template(CHATS).input_ids
+    assert read_conversations(tuned / "data", "train") == examples
+    model = AutoModelForCausalLM.from_pretrained(CHAT_MODEL, dtype=torch.float32)
+    expected = loss_on_answers(model, examples).item()
+    assert read_metrics(tuned / "run")[0]["loss"] == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_tuned_chat_model_is_handed_on_intact(tuned, answer):

@@ -97,11 +97,11 @@ void Corpus::warn_of_findings() const {
   }
 }
 
-int64_t Corpus::threads() const {
+int64_t worker_threads(const PrepareOptions& options) {
   cpu_set_t cores{};
   sched_getaffinity(0, sizeof(cores), &cores);
   // One thread reads, and it cannot feed many more than this.
-  return options_.threads.value_or(std::clamp(CPU_COUNT(&cores), 1, 16));
+  return options.threads.value_or(std::clamp(CPU_COUNT(&cores), 1, 16));
 }
 
 void Corpus::read_training(const char* label, const ReadOptions& how, const Tokenizer* tokenizer,

@@ -8,6 +8,8 @@
 
 namespace stoker {
 
+int64_t worker_threads(const PrepareOptions& options);
+
 // The text of one `prepare`, divided into training and validation passages.
 class Corpus {
  public:
@@ -19,7 +21,7 @@ class Corpus {
   // Reads everything: all training passages, then all validation ones.
   void read(const Tokenizer& tokenizer, const PassageSink& train, const PassageSink& val);
 
-  int64_t threads() const;
+  int64_t threads() const { return worker_threads(options_); }
 
  private:
   void read_passages(const char* label, std::vector<Input>& inputs, const ReadOptions& how,

@@ -47,7 +47,7 @@ Destination::Destination(const PrepareOptions& options)
 
 ShardWriter Destination::writer(const char* split, int64_t vocab) const {
   return {join_path(options_.out, split), vocab,
-          options_.shard_tokens.value_or(kDefaultShardTokens)};
+          options_.shard_tokens.value_or(kDefaultShardTokens), options_.read.conversations};
 }
 
 // The manifest says "incomplete" for as long as old and new files are mixed.

@@ -59,7 +59,7 @@ InputFormat format_named(const std::string& name) {
   for (const auto& [known, format] : kNames) {
     if (lower_case(name) == known) return format;
   }
-  fail_input("--format is auto, text, jsonl, csv, tsv, raw-tsv, uint16 or uint32, not \"{}\"",
+  fail_input("--format is auto, text, jsonl, csv, tsv, raw-tsv, chat, uint16 or uint32, not \"{}\"",
              name);
 }
 

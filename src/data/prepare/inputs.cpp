@@ -154,9 +154,12 @@ void Input::read(const ReadOptions& options, const TextSink& sink, Findings& fin
   read_decoded(first, next_bytes, options, sink, findings);
 }
 
-// Python prints each row as a line of JSON with the field "text".
+// Python prints each row as a line of JSON with the field "text", or with all for conversations.
 void Input::read_columns(const char* task, const ReadOptions& options, const TextSink& sink) {
-  PythonHelper helper({task, path_, options.column.value_or("text")}, "reading " + path_);
+  PythonHelper helper(options.conversations
+                          ? std::vector<std::string>{"records", path_, task}
+                          : std::vector<std::string>{task, path_, options.column.value_or("text")},
+                      "reading " + path_);
   bytes_read_ = 0;
   const NextBlock lines = [&] {
     constexpr int64_t kUsualCompression = 3;  // good enough for a progress bar
@@ -166,7 +169,9 @@ void Input::read_columns(const char* task, const ReadOptions& options, const Tex
                       : std::min(bytes_read_ + std::ssize(block) / kUsualCompression, size_);
     return block;
   };
-  report(read_json_records(lines, "text", name(), sink), 0);
+  report(options.conversations ? read_whole_records(lines, name(), sink)
+                               : read_json_records(lines, "text", name(), sink),
+         0);
 }
 
 void Input::read_decoded(std::string_view first, const NextBlock& next_bytes,
@@ -198,6 +203,13 @@ void Input::read_decoded(std::string_view first, const NextBlock& next_bytes,
     return block;
   };
 
+  if (options.conversations) {
+    const bool is_json = records_in(start, "text") == InputFormat::json ||
+                         choose_format(extension, start, std::nullopt, true) == InputFormat::json;
+    if (!is_json) return skip_or_refuse("not JSON", "save conversations as JSON Lines or Parquet");
+    const RecordCounts counts = read_whole_records(next_text, name(), sink);
+    return report(counts, decoder.replaced());
+  }
   const std::string column = options.column.value_or("text");
   const InputFormat format =
       by_name ? choose_format(extension, start, options.column, found_in_folder_) : options.format;

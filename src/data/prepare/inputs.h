@@ -21,6 +21,8 @@ struct ReadOptions {
   std::optional<std::string> preview_folder;
 
   std::optional<std::string> separator;  // between the documents of a text file
+
+  bool conversations = false;  // each record is handed over whole, as JSON
 };
 
 // What reading has shown about the options, over any number of inputs.

@@ -4,6 +4,7 @@
 
 #include <charconv>
 #include <optional>
+#include <utility>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -61,12 +62,14 @@ struct Fields {
   bool column_is_last = false;
   std::optional<std::string_view> text;  // valid until the next record is parsed
   std::string other_keys;
+  bool has_turns = false;  // of a conversation
 };
 
 class RecordReader {
  public:
-  RecordReader(const std::string& column, const std::string& name, const TextSink& sink)
-      : column_(column), name_(name), sink_(sink) {}
+  RecordReader(std::string column, const std::string& name, const TextSink& sink,
+               bool whole = false)
+      : column_(std::move(column)), name_(name), sink_(sink), whole_(whole) {}
 
   RecordCounts read_all(const NextBlock& next_block) {
     for (std::string_view block = next_block(); !block.empty(); block = next_block()) {
@@ -116,7 +119,7 @@ class RecordReader {
     const std::string_view part = block.substr(0, quote);
     if (part.find('\n') != std::string_view::npos) fail_cut_short();
     record_ += part;
-    if (record_.size() - string_start_ > kLongestString) pass_on_part();
+    if (!whole_ && record_.size() - string_start_ > kLongestString) pass_on_part();
     if (quote == std::string_view::npos) return block.size();
     const size_t backslashes = record_.size() - 1 - record_.find_last_not_of('\\');
     in_string_ = backslashes % 2 == 1;
@@ -138,7 +141,16 @@ class RecordReader {
   }
 
   void finish_record() {
+    if (whole_) {
+      sink_(mended(record_, counts_.lone_surrogates), true);
+      record_.clear();
+      return;
+    }
     const Fields fields = parse(record_);
+    if (!fields.has_column && fields.has_turns && column_ == "text") {
+      throw HoldsConversations(fmt::format(
+          "{} holds conversations; prepare them apart from any text, with --format chat", name_));
+    }
     if (!fields.has_column) {
       fail(fmt::format("the record has no \"{}\" (it has: {}); name the text with --column",
                        column_, fields.other_keys));
@@ -190,6 +202,8 @@ class RecordReader {
       if ((error = field.unescaped_key().get(key)) || (error = field.value().get(value))) break;
       fields.column_is_last = key == column_;
       if (key != column_) {
+        fields.has_turns |= key == "messages" || key == "conversations" || key == "conversation" ||
+                            key == "completion";
         if (fields.has_column || fields.other_keys.size() > 200) continue;
         fields.other_keys.append(fields.other_keys.empty() ? "" : ", ").append(key.substr(0, 200));
         continue;
@@ -206,9 +220,10 @@ class RecordReader {
     return error;
   }
 
-  const std::string& column_;
+  std::string column_;
   const std::string& name_;
   const TextSink& sink_;
+  bool whole_;
   simdjson::ondemand::parser parser_;
   std::string record_;
   size_t string_start_ = 0;  // in `record_`, after the opening quote
@@ -225,6 +240,11 @@ class RecordReader {
 RecordCounts read_json_records(const NextBlock& text, const std::string& column,
                                const std::string& name, const TextSink& sink) {
   return RecordReader(column, name, sink).read_all(text);
+}
+
+RecordCounts read_whole_records(const NextBlock& text, const std::string& name,
+                                const TextSink& sink) {
+  return RecordReader({}, name, sink, true).read_all(text);
 }
 
 }  // namespace stoker

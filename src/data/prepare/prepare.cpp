@@ -6,6 +6,8 @@
 
 #include "core/error.h"
 #include "core/log.h"
+#include "data/file_kinds.h"
+#include "data/prepare/conversations.h"
 #include "data/prepare/corpus.h"
 #include "data/prepare/destination.h"
 #include "data/prepare/listing.h"
@@ -158,6 +160,13 @@ PrepareSummary tokenize(const PrepareOptions& options, Corpus& corpus) {
   return summary;
 }
 
+// A pipe cannot be read again, and among files of several kinds some may be text.
+bool are_files_of_one_kind(const std::vector<Input>& inputs) {
+  return std::ranges::all_of(inputs, [&](const Input& input) {
+    return input.size() >= 0 && extension_of(input.path()) == extension_of(inputs[0].path());
+  });
+}
+
 }  // namespace
 
 void apply_autoresearch_recipe(PrepareOptions& options) {
@@ -193,6 +202,9 @@ PrepareSummary prepare(const PrepareOptions& options) {
       "validation");
   std::vector<Input> inputs = list_inputs(options.inputs);
   drop_validation_files(inputs, val_inputs);
+  if (options.read.conversations) {
+    return prepare_conversations(options, std::move(inputs), std::move(val_inputs));
+  }
   const InputFormat format = options.read.format;
   if (format == InputFormat::uint16 || format == InputFormat::uint32) {
     return import_tokens(options, inputs, val_inputs);
@@ -201,8 +213,16 @@ PrepareSummary prepare(const PrepareOptions& options) {
       format == InputFormat::by_name && !files.empty()) {
     return import_tokens(options, files, val_inputs);
   }
-  Corpus corpus(options, std::move(inputs), std::move(val_inputs));
-  return tokenize(options, corpus);
+  const bool may_start_again = are_files_of_one_kind(inputs);
+  try {
+    Corpus corpus(options, std::move(inputs), std::move(val_inputs));
+    return tokenize(options, corpus);
+  } catch (const HoldsConversations&) {
+    if (!may_start_again) throw;
+  }
+  PrepareOptions as_chat = options;
+  as_chat.read.conversations = true;
+  return prepare(as_chat);
 }
 
 }  // namespace stoker

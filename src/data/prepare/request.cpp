@@ -34,7 +34,8 @@ void download_inputs(std::optional<int64_t> shards, PrepareOptions& options) {
 
 PrepareSummary prepare_as_requested(PrepareRequest request) {
   PrepareOptions& options = request.options;
-  options.read.format = format_named(request.format);
+  options.read.conversations = lower_case(request.format) == "chat";
+  if (!options.read.conversations) options.read.format = format_named(request.format);
   if (request.separator) options.read.separator = unescaped(*request.separator);
   if (request.tokenizer) options.tokenizer = Tokenizer::load(*request.tokenizer);
   if (lower_case(request.recipe) == "autoresearch") {

@@ -79,6 +79,10 @@ PrepareSummary import_tokens(const PrepareOptions& options, const std::vector<In
   TokenStream train = open_named_shards(paths.train, id_bytes);
   TokenStream val = paths.val.empty() ? train : open_named_shards(paths.val, id_bytes);
   if (train.empty()) fail_input("{} holds no tokens; give more", options.inputs.at(0));
+  if (train.has_conversations() || val.has_conversations()) {
+    fail_input("{} holds conversations that are prepared already; give its folder as --data",
+               options.inputs.at(0));
+  }
   const int64_t held_out = paths.val.empty() ? std::min(train.size() / 20, kMostHeldOut) : 0;
   note("copying token ids: {} file(s) to train on, and {} to validate on", paths.train.size(),
        paths.val.empty() ? "their end" : std::to_string(paths.val.size()));

@@ -13,6 +13,14 @@ std::string as_line(const Json& request) {
   return request.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
+Json template_files(const PublishedFiles& published) {
+  Json files = Json::object();
+  for (const auto& [name, text] : published.files) {
+    if (!name.ends_with(".model") && name != kModelConfigName) files[name] = text;
+  }
+  return files;
+}
+
 }  // namespace
 
 std::string converted_tokenizer_json(const std::string& path) {
@@ -36,8 +44,21 @@ std::vector<int32_t> LibraryTokenizer::encode_chat(const PublishedFiles& publish
   for (const Message& message : messages) {
     request["messages"].push_back({{"role", message.role}, {"content", message.content}});
   }
-  for (const auto& [name, text] : published.files) {
-    if (!name.ends_with(".model") && name != kModelConfigName) request["files"][name] = text;
+  request["files"] = template_files(published);
+  return ask(as_line(request));
+}
+
+std::vector<int32_t> LibraryTokenizer::encode_conversations(
+    const Tokenizer& tokenizer, std::span<const std::string_view> records,
+    const std::string& column) const {
+  Json request = {{"records", Json::array()}, {"column", column}};
+  for (const std::string_view record : records) request["records"].push_back(record);
+  if (tokenizer.published().has_chat_template()) {
+    request["files"] = template_files(tokenizer.published());
+  } else {
+    request["before"] =
+        tokenizer.prompts_need_bos() ? Json::array({tokenizer.bos()}) : Json::array();
+    request["end"] = tokenizer.end().value_or(tokenizer.bos());
   }
   return ask(as_line(request));
 }

@@ -28,6 +28,9 @@ class LibraryTokenizer {
   std::vector<int32_t> encode(std::string_view text, EncodeOptions options) const;
   std::vector<int32_t> encode_chat(const PublishedFiles& published,
                                    std::span<const Message> messages, EncodeOptions options) const;
+  std::vector<int32_t> encode_conversations(const Tokenizer& tokenizer,
+                                            std::span<const std::string_view> records,
+                                            const std::string& column) const;
 
  private:
   std::vector<int32_t> ask(const std::string& request) const;
