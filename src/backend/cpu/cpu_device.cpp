@@ -49,7 +49,7 @@ class CpuTarget final : public Target {
 
   // Enough rows for efficient products, and few enough to stay in the last cache.
   int64_t loss_chunk_rows(int64_t vocab) const override {
-    constexpr int64_t kLogits = 2 * kMiB;
+    constexpr int64_t kLogits = 4 * kMiB;
     return std::max<int64_t>(256, kLogits / vocab / 128 * 128);
   }
 

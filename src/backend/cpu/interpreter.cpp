@@ -10,7 +10,7 @@
 namespace stoker::cpu {
 namespace {
 
-constexpr int64_t kBlockElements = 1024;
+constexpr int64_t kBlockElements = 2048;
 constexpr int64_t kTaskElements = 16384;
 constexpr int64_t kShareRows = Context::kRowsPerTask;
 
@@ -82,6 +82,17 @@ Interpreter::Interpreter(Context& cpu, const Body& body)
                                                               : Matrix{};
     sinks_.push_back({of_step[sink.step], cpu.tensor(sink.to), cpu.tensors(sink.fp8),
                       cpu.address<int32_t>(sink.order), cpu.address<int32_t>(sink.keys), partial});
+    const auto is_read = [&](const Source& source) {
+      return source.value.buffer == sink.to.buffer;
+    };
+    const Step& step = instructions_[of_step[sink.step]].step;
+    if (sink.kind == Sink::Kind::store && sink.to.dtype == DType::f32 && step.by_row &&
+        !step.is_int && step.map.width() == sink.to.cols &&
+        std::ranges::none_of(body.sources, is_read)) {
+      const Tensor& to = sinks_.back().to;
+      instructions_[of_step[sink.step]].place = {to.as<std::byte>(),
+                                                 to.pitch() * size_of(DType::f32)};
+    }
   }
   scratch_ = cpu.thread_scratch(1, assign_memory() / size_of(DType::f32));
 }
@@ -135,7 +146,10 @@ void Interpreter::run(int64_t first, int64_t count, std::span<const Matrix> prod
       const Instruction& instruction = instructions_[index];
       const bool by_row = instruction.step.by_row;
       if (!by_row && row > first) continue;
-      const Rows own{memory + instruction.offset, by_row ? row_bytes(instruction.step) : 0};
+      const Rows& place = instruction.place;
+      const Rows own = place.stride != 0 ? Rows{place.row<std::byte>(row), place.stride}
+                                         : Rows{memory + instruction.offset,
+                                                by_row ? row_bytes(instruction.step) : 0};
       done[index] = execute(instruction, done, own, by_row ? rows : Span{0, 1}, products);
     }
     for (size_t index = 0; index < sinks_.size(); ++index) {
@@ -260,7 +274,7 @@ void Interpreter::drain(const Sink& sink, const BoundSink& bound, Rows values, S
           std::copy_n(values.row<int64_t>(r), width, to.as<int64_t>() + row * to.pitch());
         } else if (to.dtype == DType::i32) {
           std::copy_n(values.row<int64_t>(r), width, to.as<int32_t>() + row * to.pitch());
-        } else {
+        } else if (to.dtype != DType::f32 || from != to.as<float>() + row * to.pitch()) {
           write_elements(from, width, to, row * to.pitch());
         }
         break;

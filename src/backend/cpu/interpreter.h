@@ -28,6 +28,7 @@ class Interpreter {
     Step step;
     bool spreads = false;
     int64_t offset = 0;  // of its rows in a thread's scratch memory
+    Rows place;          // if present, the sink that it is computed into
   };
 
   struct BoundSource {

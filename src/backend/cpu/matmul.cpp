@@ -14,7 +14,7 @@ struct Tile {
 // BLAS copies both operands of each call, so larger tiles waste less, and smaller ones keep more
 // threads busy.
 Tile choose_tile(int64_t m, int64_t n, int64_t k) {
-  constexpr int64_t kLargestArea = int64_t{256} * 512;
+  constexpr int64_t kLargestArea = int64_t{512} * 512;
   constexpr int64_t kWantedTasks = 8;
   constexpr int64_t kShortestSide = 64;
   constexpr int64_t kLeastWork = int64_t{1} << 17;
