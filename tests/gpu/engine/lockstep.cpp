@@ -121,6 +121,17 @@ class Lockstep {
   // Attention's row sums multiply a matmul's rounded result by a side input. If the model
   // normalises attention's result, they are zero but for that rounding.
   double terms_of(const KernelOp& op, Value result) {
+    // The mean of a centred row is zero but for f32's rounding of the row.
+    if (const auto* rows = std::get_if<op::Rows>(&op); rows != nullptr && result.cols == 1) {
+      constexpr double kShareOfRow = 1e-3;
+      double largest = 0;
+      for (const Sink& sink : rows->body.sinks) {
+        if (sink.kind != Sink::Kind::store || sink.to.cols == 1 || sink.to.rows != result.rows)
+          continue;
+        largest = std::max(largest, norm_of(fetched(sink.to)) / std::sqrt(sink.to.cols));
+      }
+      return kShareOfRow * largest;
+    }
     const auto* matmul = std::get_if<op::Matmul>(&op);
     const Sink* sums =
         matmul != nullptr ? matmul->body.find(Sink::Kind::store_transposed) : nullptr;
