@@ -73,7 +73,10 @@ class RecordReader {
 
   RecordCounts read_all(const NextBlock& next_block) {
     for (std::string_view block = next_block(); !block.empty(); block = next_block()) {
-      while (!block.empty()) block.remove_prefix(in_string_ ? take_string(block) : take(block[0]));
+      while (!block.empty()) {
+        if (depth_ == 0 && block[0] == '{' && take_short_line(block)) continue;
+        block.remove_prefix(in_string_ ? take_string(block) : take(block[0]));
+      }
     }
     if (depth_ > 0 || in_array_) fail_cut_short();
     return counts_;
@@ -95,6 +98,26 @@ class RecordReader {
   // Whether the record has one of `marks` as the last thing before `at`.
   bool follows(std::string_view marks, size_t at) const {
     return marks.find(record_[record_.find_last_not_of(kSpace, at - 1)]) != std::string_view::npos;
+  }
+
+  // Most records are one line without nesting, whose end needs no search byte by byte.
+  bool take_short_line(std::string_view& block) {
+    constexpr size_t kLongestLine = 1024;
+    const size_t end = block.substr(0, kLongestLine).find('\n');
+    if (whole_ || end == std::string_view::npos) return false;
+    const std::string_view line = block.substr(0, end);
+    if (line.find('}') != end - 1 || line.find('{', 1) != line.npos || line.find('[') != line.npos)
+      return false;
+    record_line_ = line_;
+    record_ = line;
+    Fields fields;
+    const bool is_sound = read_fields(record_, fields) == simdjson::SUCCESS;
+    record_.clear();
+    if (!is_sound) return false;
+    pass_on(fields);
+    block.remove_prefix(end + 1);
+    ++line_;
+    return true;
   }
 
   // These two return how many bytes they took.
@@ -146,7 +169,11 @@ class RecordReader {
       record_.clear();
       return;
     }
-    const Fields fields = parse(record_);
+    pass_on(parse(record_));
+    record_.clear();
+  }
+
+  void pass_on(const Fields& fields) {
     if (!fields.has_column && fields.has_turns && column_ == "text") {
       throw HoldsConversations(fmt::format(
           "{} holds conversations; prepare them apart from any text, with --format chat", name_));
@@ -157,7 +184,6 @@ class RecordReader {
     }
     if (fields.text) sink_(*fields.text, true);
     counts_.null_texts += fields.text ? 0 : 1;
-    record_.clear();
   }
 
   // Takes nearly all of the unfinished string out of the record, and passes it on if it is the
