@@ -121,7 +121,15 @@ def test_a_folder_that_is_no_run_is_refused(stoker, tmp_path):
 
 
 def test_a_report_replaces_only_a_report_and_is_no_training_text(stoker, prose_shards, tmp_path):
-    stoker("train", *SMALL_ARGUMENTS, "--data", prose_shards, "--out", tmp_path / "run")
+    stoker(
+        "train",
+        *SMALL_ARGUMENTS,
+        "train.steps=2",
+        "--data",
+        prose_shards,
+        "--out",
+        tmp_path / "run",
+    )
     page = tmp_path / "page.html"
     stoker("report", tmp_path / "run", "--out", page)
     stoker("report", tmp_path / "run", "--out", page)
