@@ -23,6 +23,8 @@ struct KernelRequest {
   bool deterministic = false;
   bool portable = false;                        // none of the kernels that are for one kind of card
   MatmulChoice matmul = MatmulChoice::fastest;  // where both can run a product
+
+  bool operator==(const KernelRequest&) const = default;
 };
 
 // When an op ran, from the start of its program.
@@ -50,6 +52,9 @@ class Device {
   virtual std::string name() const = 0;
   virtual std::optional<GpuCard> card() const = 0;  // none for the CPU
   virtual int64_t free_bytes() const = 0;
+
+  // Tells this very card, with its driver and libraries, from any other. Empty if it cannot.
+  virtual std::string fingerprint() const { return {}; }
 
   // Picks and tries the kernels that later programs use. The result lives as long as the device.
   virtual const Target& select_kernels(const KernelRequest& request) = 0;

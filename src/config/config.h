@@ -15,6 +15,7 @@ enum class Precision : uint8_t { automatic, fp32, bf16, fp8, fastest };
 enum class RecomputeChoice : uint8_t { automatic, none, activations, layers };
 
 enum class KernelChoice : uint8_t { automatic, portable };
+enum class FastestChoice : uint8_t { automatic, bf16, fp8 };
 
 struct TrainConfig {
   int64_t steps = 0;
@@ -47,6 +48,8 @@ struct TrainConfig {
   bool tensorboard = false;
   bool wandb = false;
   KernelChoice kernels = KernelChoice::automatic;
+  bool check_kernels = true;
+  FastestChoice fastest = FastestChoice::automatic;
 
   int64_t step_sequences() const { return batch_tokens / sequence_length; }
 
