@@ -15,7 +15,7 @@ namespace stoker::kernels {
 namespace {
 
 constexpr int kLanes = 32;
-constexpr int kChannelsPerLane = 4;
+constexpr int kChannelsPerLane = 8;
 constexpr int kThreads = 128;
 constexpr double kErrorFloor = 1e-4;
 constexpr double kLogSumExpTolerance = 2e-3;

@@ -16,7 +16,7 @@ struct AttentionVerdict {
 // Judges a finished forward and backward pass against an fp32 truth that shares no code with any
 // kernel and needs memory linear in the length. The output and each gradient may have twice the
 // largest and twice the root-mean-square error of unfused bf16 attention, plus a small floor.
-// Head sizes go up to 128.
+// Head sizes go up to 256.
 AttentionVerdict judge_attention(const AttentionBackward& results);
 
 }  // namespace stoker::kernels

@@ -8,8 +8,8 @@ namespace {
 
 const char* unsupported(const AttentionShape& shape) {
   const int64_t size = shape.head_size;
-  if (size != 32 && size != 64 && size != 80 && size != 96 && size != 128) {
-    return "portable attention takes head sizes 32, 64, 80, 96 and 128";
+  if (size != 32 && size != 64 && size != 80 && size != 96 && size != 128 && size != 256) {
+    return "portable attention takes head sizes 32, 64, 80, 96, 128 and 256";
   }
   if (shape.length >= int64_t{1} << 30) return "portable attention takes lengths under 2^30";
   return nullptr;
@@ -23,6 +23,7 @@ void with_head_size(const AttentionShape& shape, const Visit& visit) {
   if (shape.head_size == 80) visit.template operator()<80>();
   if (shape.head_size == 96) visit.template operator()<96>();
   if (shape.head_size == 128) visit.template operator()<128>();
+  if (shape.head_size == 256) visit.template operator()<256>();
 }
 
 int64_t workspace_bytes(const AttentionShape& shape, bool deterministic) {
@@ -38,14 +39,14 @@ void backward(const AttentionBackward& b, cudaStream_t stream) {
   with_head_size(b.forward.shape, [&]<int kSize>() {
     launch_pass(statistics_kernel<kSize>, b, stream);
     if (b.deterministic) {
-      launch_key_gradients<KeyConfig<kSize, false>>(b, stream);
+      launch_key_gradients<KeyConfig<kSize>>(b, stream);
       launch_query_gradients<QueryConfig<kSize>>(b, stream);
       return;
     }
     const Workspace workspace(b.forward.shape, b.workspace);
     check(cudaMemsetAsync(workspace.d_q_sums, 0, workspace.sum_bytes(kSize), stream),
           "clearing attention's query gradients");
-    launch_key_gradients<KeyConfig<kSize, true>>(b, stream);
+    launch_key_gradients<KeyConfig<kSize>>(b, stream);
     launch_pass(round_d_q_kernel<kSize>, b, stream);
   });
 }

@@ -10,7 +10,7 @@
 namespace stoker::kernels::portable {
 
 template <int kSize>
-struct ForwardConfig : QueryTiling<kSize, 32, 32, kSize <= 64 ? 3 : 2> {
+struct ForwardConfig : QueryTiling<kSize, kSize <= 128 ? 32 : 16, 32, kSize <= 64 ? 3 : 2> {
   static constexpr int kSharedBytes =
       (ForwardConfig::kQueries + ForwardConfig::kStreamRows) * SharedTile<kSize>::kRowBytes;
 };
@@ -41,14 +41,14 @@ class OnlineSoftmax {
         next = fmaxf(next, __shfl_xor_sync(~0U, next, 2));
         // Each row decides alone, so that later positions cannot change its bits.
         if (next <= reference_[r] + kHeadroom) next = reference_[r];
-        const float shrink = power_of_two(reference_[r] - next);
+        const float shrink = fast_exp2(reference_[r] - next);
         reference_[r] = next;
         total_[r] *= shrink;
         unrolled<kHeadSize / 4>([&](int c) { out.own(r, c) *= shrink; });
       });
     }
     scores.for_each([&](float& score, int r, int) {
-      score = power_of_two(fmaf(score, scale_log2, -reference_[r]));
+      score = fast_exp2(fmaf(score, scale_log2, -reference_[r]));
       total_[r] += score;
     });
   }

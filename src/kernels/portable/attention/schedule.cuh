@@ -5,19 +5,11 @@
 
 #include "core/arithmetic.h"
 #include "kernels/portable/attention/tiles.cuh"
-#include "kernels/ptx/scalar.cuh"
 
 // Which block does which tile, and which queries and keys meet.
 namespace stoker::kernels::portable {
 
 inline constexpr int kSharedMemoryLimit = 99 * 1024;  // of sm_86, sm_89 and sm_120
-using ptx::kLog2E;
-
-__device__ __forceinline__ float power_of_two(float exponent) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(exponent));
-  return result;
-}
 
 struct Job {
   int batch;

@@ -7,11 +7,15 @@
 
 #include "kernels/attention.h"
 #include "kernels/ptx/mma.cuh"
+#include "kernels/ptx/scalar.cuh"
 
 // Matrices in global memory, shared memory and a warp's registers, and products between them.
 namespace stoker::kernels::portable {
 
+using ptx::fast_exp2;
 using ptx::Fragment;
+using ptx::kLog2E;
+using ptx::pack_bf16;
 
 inline constexpr int kLanes = 32;
 inline constexpr int kChunk = 8;  // bf16 values in one 16-byte access
@@ -27,12 +31,6 @@ template <int kCount, typename Body>
 __device__ __forceinline__ void unrolled(const Body& body) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) body(i);
-}
-
-__device__ __forceinline__ uint32_t pack(float low, float high) {
-  uint32_t pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
 }
 
 // One head's rows from some position to the end of the sequence.
@@ -128,28 +126,32 @@ struct Operand {
 
   __device__ const Fragment& operator()(int m, int k) const { return blocks[m][k]; }
 
-  // visit(pair, row, column) for each pair of neighbouring values that this lane holds.
-  template <typename Visit>
-  __device__ __forceinline__ void for_each_pair(const Visit& visit) {
-    unrolled<kRows / 16>([&](int m) {
-      unrolled<kColumns / 16>([&](int k) {
-        unrolled<4>([&](int i) {
-          visit(blocks[m][k].matrix[i], 16 * m + i % 2 * 8 + lane_index() / 4,
-                16 * k + i / 2 * 8 + lane_index() % 4 * 2);
-        });
-      });
+  // The value that an Accumulator of this shape has at own(r, c).
+  __device__ float own(int r, int c) {
+    return __uint_as_float(c % 2 ? pair(r, c / 2) & 0xffff0000 : pair(r, c / 2) << 16);
+  }
+
+  // The pair n of this lane's row r, which starts at column 8 n + 2 (lane % 4).
+  __device__ uint32_t& pair(int r, int n) { return blocks[r / 2][n / 2].matrix[n % 2 * 2 + r % 2]; }
+
+  __device__ __forceinline__ void load(const GlobalRows& source) {
+    unrolled<kRows / 8>([&](int r) {
+      const int row = 8 * r + lane_index() / 4;
+      const uint32_t* first = source.at<uint32_t>(row, lane_index() % 4 * 2);
+      unrolled<kColumns / 8>(
+          [&](int n) { pair(r, n) = row < source.count ? __ldg(first + 4 * n) : 0; });
     });
   }
 
-  __device__ __forceinline__ void load(const GlobalRows& source) {
-    for_each_pair([&](uint32_t& pair, int row, int column) {
-      pair = row < source.count ? __ldg(source.at<uint32_t>(row, column)) : 0;
-    });
+  __device__ __forceinline__ void load(const SharedTile<kColumns>& tile) {
+    unrolled<kRows / 16>(
+        [&](int m) { unrolled<kColumns / 16>([&](int k) { blocks[m][k] = tile(m, k); }); });
   }
 
   __device__ __forceinline__ void store(const SharedTile<kColumns>& tile) {
-    for_each_pair([&](uint32_t pair, int row, int column) {
-      *tile.template at<uint32_t>(row, column) = pair;
+    uint32_t* first = tile.template at<uint32_t>(lane_index() / 4, lane_index() % 4 * 2);
+    unrolled<kColumns / 8>([&](int n) {
+      unrolled<kRows / 8>([&](int r) { first[2 * r * tile.kRowBytes + 4 * n] = pair(r, n); });
     });
   }
 
@@ -189,8 +191,7 @@ struct Accumulator {
     Operand<kRows, kColumns> result;
     unrolled<kOwnRows>([&](int r) {
       unrolled<kOwnColumns / 2>([&](int n) {
-        result.blocks[r / 2][n / 2].matrix[n % 2 * 2 + r % 2] =
-            pack(factor * own(r, 2 * n), factor * own(r, 2 * n + 1));
+        result.pair(r, n) = pack_bf16(factor * own(r, 2 * n), factor * own(r, 2 * n + 1));
       });
     });
     return result;

@@ -13,7 +13,7 @@ struct __align__(8) QueryStatistics {
 // Each head's rows are padded to a multiple of kPadding.
 struct Workspace {
   static constexpr int kPadding = 64;
-  static constexpr int kSumRows = 32;
+  static constexpr int kSumRows = 16;
 
   int padded_length;
   int64_t rows;
@@ -34,9 +34,10 @@ struct Workspace {
     return (int64_t{batch} * s.heads + head) * padded_length + query;
   }
 
-  // Where lane 0's Accumulator::own(r, c) lies in a tile of sums. The other lanes follow it.
+  // Where lane 0's Accumulator::own(r, c) lies, from a tile's start. The other lanes follow it.
+  template <int kHeadSize>
   __device__ static int sum_offset(int r, int c) {
-    return ((c / 2 * (kSumRows / 8) + r) * 2 + c % 2) * kLanes;
+    return r / 2 * kSumRows * kHeadSize + (c / 2 * 4 + r % 2 * 2 + c % 2) * kLanes;
   }
 };
 
@@ -91,13 +92,15 @@ __global__ __launch_bounds__(PassConfig::kThreads) void round_d_q_kernel(Schedul
     const int chunk = 4 * pass + lane_index() / 8;
     if (chunk * kChunk >= kHeadSize) return;
     const auto four_lanes = [&](int c) {
-      return __ldg(reinterpret_cast<const float4*>(sums + w.sum_offset(row / 8, c)) + row % 8);
+      return __ldg(
+          reinterpret_cast<const float4*>(sums + Workspace::sum_offset<kHeadSize>(row / 8, c)) +
+          row % 8);
     };
     const float4 even = four_lanes(2 * chunk);
     const float4 odd = four_lanes(2 * chunk + 1);
     *d_q.at<uint4>(0, chunk * kChunk) = {
-        pack(scale * even.x, scale * odd.x), pack(scale * even.y, scale * odd.y),
-        pack(scale * even.z, scale * odd.z), pack(scale * even.w, scale * odd.w)};
+        pack_bf16(scale * even.x, scale * odd.x), pack_bf16(scale * even.y, scale * odd.y),
+        pack_bf16(scale * even.z, scale * odd.z), pack_bf16(scale * even.w, scale * odd.w)};
   });
 }
 
