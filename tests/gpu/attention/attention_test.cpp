@@ -40,8 +40,8 @@ class Attention : public testing::TestWithParam<const AttentionKernel*> {
   static bool is(std::string_view name) { return kernel().name == name; }
 
   static std::vector<int64_t> head_sizes() {
-    if (is("portable")) return {32, 64, 80, 96, 128};
-    return {64, 128};
+    if (is("portable")) return {32, 64, 80, 96, 128, 256};
+    return {24, 64, 80, 96, 120, 128};
   }
 
   static void expect_right(const AttentionShape& shape,

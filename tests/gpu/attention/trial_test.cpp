@@ -61,7 +61,7 @@ TEST_F(AttentionTrial, ReportsAFailureAtFullLengthAndLeavesTheGpuUsable) {
 }
 
 TEST_F(AttentionTrial, AHeadSizeThatOnlyPortableTakesIsServed) {
-  request_.heads.head_size = 80;
+  request_.heads.head_size = 256;
   request_.document_mask = true;
   EXPECT_STREQ(select_attention(inspect_gpus().cards[0], request_).name, "portable");
 }

@@ -11,7 +11,9 @@ namespace {
 constexpr int64_t kMostCounted = int64_t{1} << 28;
 
 const char* unsupported(const AttentionShape& shape) {
-  if (shape.head_size != 64 && shape.head_size != 128) return "its head sizes are 64 and 128";
+  if (shape.head_size < 8 || shape.head_size > 128 || shape.head_size % 8 != 0) {
+    return "its head sizes are the multiples of 8 up to 128";
+  }
   if (shape.batch < 1 || shape.length < 1 || shape.heads < 1 || shape.kv_heads < 1) {
     return "the batch, the length and the head counts must be positive";
   }

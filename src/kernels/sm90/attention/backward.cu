@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kStatisticsThreads)
     attention_statistics_kernel(AttentionBackward pass, BackwardPlan plan, void* all_statistics,
                                 int* counters, int counter_count) {
   constexpr int kRows = query_tile_rows(kHeadSize);
-  constexpr int kRowThreads = kHeadSize / 8;
+  constexpr int kRowThreads = stored_width(kHeadSize) / 8;
   constexpr int kRowsAtOnce = kStatisticsThreads / kRowThreads;
   const Sizes& sizes = plan.sizes;
   const int64_t thread = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
@@ -46,13 +46,15 @@ __global__ void __launch_bounds__(kStatisticsThreads)
       static_cast<QueryStatistics<kRows>*>(all_statistics)[sequence * plan.query_tiles + tile];
 
   const int rounds = kHasDots ? 0 : kRows / kRowsAtOnce;
+  const bool has_channels = threadIdx.x % kRowThreads * 8 < pass.forward.shape.head_size;
+  const int pack = has_channels ? threadIdx.x % kRowThreads : 0;
   uint4 out[kRows / kRowsAtOnce], d_out[kRows / kRowsAtOnce];
 #pragma unroll
   for (int i = 0; i < rounds; ++i) {
     const int query = tile * kRows + i * kRowsAtOnce + threadIdx.x / kRowThreads;
     const Place at = {min(query, sizes.length - 1), head, batch};
-    out[i] = __ldcs(packs_of(pass.forward.out, at) + threadIdx.x % kRowThreads);
-    d_out[i] = __ldcs(packs_of(pass.d_out, at) + threadIdx.x % kRowThreads);
+    out[i] = __ldcs(packs_of(pass.forward.out, at) + pack);
+    d_out[i] = __ldcs(packs_of(pass.d_out, at) + pack);
   }
   if (threadIdx.x < kRows) {
     const int query = tile * kRows + threadIdx.x;
@@ -68,7 +70,7 @@ __global__ void __launch_bounds__(kStatisticsThreads)
   }
 #pragma unroll
   for (int i = 0; i < rounds; ++i) {
-    float delta = dot_product(out[i], d_out[i]);
+    float delta = has_channels ? dot_product(out[i], d_out[i]) : 0;
 #pragma unroll
     for (int span = 1; span < kRowThreads; span *= 2) {
       delta += __shfl_xor_sync(0xffffffff, delta, span);
@@ -181,7 +183,7 @@ int64_t attention_workspace_bytes(const AttentionShape& shape) {
 }
 
 void attention_backward(const AttentionBackward& pass, cudaStream_t stream) {
-  pass.forward.shape.head_size == 64 ? launch<64>(pass, stream) : launch<128>(pass, stream);
+  with_kernel_size(pass.forward.shape, [&]<int kHeadSize>() { launch<kHeadSize>(pass, stream); });
 }
 
 }  // namespace stoker::kernels::hopper

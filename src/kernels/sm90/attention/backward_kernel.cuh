@@ -4,7 +4,7 @@
 #include "kernels/sm90/attention/backward_queries.cuh"
 
 // Attention's backward pass. A persistent block takes tiles of 128 keys, and each step meets one
-// tile of queries: 64 at head size 128, and 128 at head size 64. backward_plan.cuh gives the order.
+// tile of queries: 128 at head size 64, and otherwise 64. backward_plan.cuh gives the order.
 //   warpgroup 0:      one warp draws tiles and loads them with TMA; two carry dQ to global memory
 //   warpgroup 1:      dQ, from the scores' gradients in shared memory
 //   warpgroups 2, 3:  64 keys each: scores, their gradients, and dK and dV, which stay in registers

@@ -22,7 +22,9 @@ inline constexpr int kKeyTile = 128;
 // A query tile has 8192 values, and its dQ is computed in two halves of 64 x 64.
 inline constexpr int kHalves = 2;
 inline constexpr int kHalfValues = 64 * 64;
-constexpr int query_tile_rows(int head_size) { return kHalves * kHalfValues / head_size; }
+constexpr int query_tile_rows(int head_size) {
+  return kHalves * kHalfValues / stored_width(head_size);
+}
 
 // What the main kernel needs to know of each query in a tile.
 template <int kRows>
@@ -129,8 +131,8 @@ struct BackwardArguments {
 template <int kHeadSize>
 struct BackwardStorage {
   static constexpr int kRows = query_tile_rows(kHeadSize);
-  static constexpr int kKeyBytes = kKeyTile * kHeadSize * 2;
-  static constexpr int kQueryBytes = kRows * kHeadSize * 2;
+  static constexpr int kKeyBytes = kKeyTile * stored_width(kHeadSize) * 2;
+  static constexpr int kQueryBytes = kRows * stored_width(kHeadSize) * 2;
   static constexpr int kKeyWarps = kKeyTile / kWarpRows;
 
   unsigned char k[2][kKeyBytes];

@@ -62,7 +62,7 @@ __device__ __forceinline__ void finish_queries(const BackwardArguments& args,
   warp_arrive(shared.d_q_handover[1].full());
 }
 
-// The halves split the channels at head size 128, and the queries at head size 64.
+// The halves split the queries at head size 64, and otherwise the channels.
 template <int kHeadSize, typename Ending>
 __device__ __forceinline__ void compute_query_gradients(const BackwardArguments& args,
                                                         BackwardStorage<kHeadSize>& shared,
@@ -80,7 +80,7 @@ __device__ __forceinline__ void compute_query_gradients(const BackwardArguments&
         const uint64_t d_scores = wgmma_descriptor(shared_offset(shared.d_scores[stage.slot]) +
                                                    (kHeadSize == 64 ? half * kPanelBytes : 0));
         const uint64_t keys = wgmma_descriptor(shared_offset(shared.k[place]) +
-                                               (kHeadSize == 128 ? half * kPanelBytes : 0));
+                                               (kHeadSize > 64 ? half * kPanelBytes : 0));
         float d_q[32];
         wgmma_fence();
 #pragma unroll
@@ -182,7 +182,7 @@ __device__ __forceinline__ void carry_query_gradients(const BackwardArguments& a
           if constexpr (!Ending::kTakesQueries) {
 #pragma unroll 1
             for (int warp = 0; warp < 4; ++warp) {
-              tma_store(args.d_q, buffer + warp * kBytes / 4, kHeadSize == 128 ? half * 64 : 0,
+              tma_store(args.d_q, buffer + warp * kBytes / 4, kHeadSize > 64 ? half * 64 : 0,
                         query + warp * kWarpRows + (kHeadSize == 64 ? half * 64 : 0),
                         tile.kv_head * plan.sizes.group + head, tile.batch);
             }

@@ -45,8 +45,8 @@ struct alignas(16) Tile {
 
 template <int kHeadSize>
 struct Storage {
-  static constexpr int kTileBytes = kTile * kHeadSize * 2;
-  static constexpr int kSlots = kHeadSize == 128 ? 5 : 8;
+  static constexpr int kTileBytes = kTile * stored_width(kHeadSize) * 2;
+  static constexpr int kSlots = kHeadSize > 64 ? 5 : 8;
 
   unsigned char q[kTileBytes];
   unsigned char ring[kSlots][kTileBytes];  // K and V tiles, in the order of their use
@@ -329,7 +329,7 @@ void attention_forward(const AttentionForward& pass, cudaStream_t stream) {
       .section_heads = section_heads(shape),
       .counter = static_cast<int>(launches++ % kCounters),
   };
-  shape.head_size == 64 ? launch<64>(args, stream) : launch<128>(args, stream);
+  with_kernel_size(shape, [&]<int kHeadSize>() { launch<kHeadSize>(args, stream); });
 }
 
 }  // namespace stoker::kernels::hopper

@@ -21,6 +21,13 @@ inline Sizes sizes_of(const AttentionShape& shape) {
           narrow(std::min(shape.window, shape.length))};
 }
 
+template <typename Visit>
+void with_kernel_size(const AttentionShape& shape, const Visit& visit) {
+  if (shape.head_size <= 64) return visit.template operator()<64>();
+  if (shape.head_size <= 96) return visit.template operator()<96>();
+  visit.template operator()<128>();
+}
+
 // Its box is one panel of `rows` rows.
 inline TensorMap make_head_map(const HeadTensor& tensor, const AttentionShape& shape, int64_t heads,
                                int rows) {

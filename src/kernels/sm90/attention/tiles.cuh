@@ -19,6 +19,10 @@ inline constexpr int kPanelWidth = 64;
 inline constexpr int kPanelRowBytes = 128;
 inline constexpr int kWarpPanelBytes = kWarpRows * kPanelRowBytes;
 
+// Kernels exist for heads of 64, 96 and 128. TMA fills the rest of the last panel with zeros and
+// leaves it out of stores, so each kernel also serves the sizes below its own.
+constexpr int stored_width(int head_size) { return head_size <= kPanelWidth ? 64 : 128; }
+
 // An AttentionShape in 32 bits, its window cut to the length.
 struct Sizes {
   int batch, length, heads, kv_heads, group, window;
@@ -43,7 +47,7 @@ template <int kRows, int kHeadSize>
 __device__ __forceinline__ void load_tile(uint32_t to, const TensorMap& map, uint32_t barrier,
                                           Place at, Eviction eviction = Eviction::normal) {
 #pragma unroll
-  for (int panel = 0; panel < kHeadSize / kPanelWidth; ++panel) {
+  for (int panel = 0; panel < stored_width(kHeadSize) / kPanelWidth; ++panel) {
     tma_load(to + panel * kRows * kPanelRowBytes, map, barrier, panel * kPanelWidth, at.position,
              at.head, at.batch, eviction);
   }
@@ -132,7 +136,7 @@ template <int kHeadSize>
 __device__ __forceinline__ void store_staged(const TensorMap& map, Place at, uint32_t staging) {
   if (elect_one()) {
 #pragma unroll
-    for (int panel = 0; panel < kHeadSize / kPanelWidth; ++panel) {
+    for (int panel = 0; panel < stored_width(kHeadSize) / kPanelWidth; ++panel) {
       tma_store(map, staging + panel * kWarpPanelBytes, panel * kPanelWidth, at.position, at.head,
                 at.batch);
     }
