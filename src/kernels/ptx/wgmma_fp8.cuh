@@ -28,17 +28,22 @@ namespace stoker::kernels::ptx {
 
 template <DType kA, DType kB>
 __device__ __forceinline__ void wgmma_fp8_ss(float (&d)[64], uint64_t a, uint64_t b,
-                                             bool accumulate) {
-  STOKER_FP8_PRODUCT_BY_TYPE(128, 64, "%64, %65", "%66", "l"(a), "l"(b))
-}
+                                             bool accumulate){
+    STOKER_FP8_PRODUCT_BY_TYPE(128, 64, "%64, %65", "%66", "l"(a), "l"(b))}
 
-template <DType kA, DType kB>
-__device__ __forceinline__ void wgmma_fp8_rs(float (&d)[128], const uint32_t* a, uint64_t b,
-                                             bool accumulate) {
-  STOKER_FP8_PRODUCT_BY_TYPE(256, 128, "{%128, %129, %130, %131}, %132", "%133", "r"(a[0]),
-                             "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-}
+#define STOKER_DEFINE_FP8_RS(N, COUNT, OPERANDS, FLAG)                                           \
+  template <DType kA, DType kB>                                                                  \
+  __device__ __forceinline__ void wgmma_fp8_rs(float (&d)[COUNT], const uint32_t* a, uint64_t b, \
+                                               bool accumulate) {                                \
+    STOKER_FP8_PRODUCT_BY_TYPE(N, COUNT, OPERANDS, FLAG, "r"(a[0]), "r"(a[1]), "r"(a[2]),        \
+                               "r"(a[3]), "l"(b))                                                \
+  }
 
+STOKER_DEFINE_FP8_RS(160, 80, "{%80, %81, %82, %83}, %84", "%85")
+    STOKER_DEFINE_FP8_RS(192, 96, "{%96, %97, %98, %99}, %100", "%101")
+        STOKER_DEFINE_FP8_RS(256, 128, "{%128, %129, %130, %131}, %132", "%133")
+
+#undef STOKER_DEFINE_FP8_RS
 #undef STOKER_FP8_PRODUCT_BY_TYPE
 #undef STOKER_FP8_PRODUCT
 

@@ -23,7 +23,8 @@ std::vector<GemmCase> cases_of(const ProductShape& shape) {
 }
 
 TEST_F(HopperWeightGradient, IsRightAtAwkwardSizes) {
-  for (const ProductShape shape : {ProductShape{16, 16, 16}, {400, 272, 4112}, {1040, 4112, 48}}) {
+  for (const ProductShape shape :
+       {ProductShape{16, 16, 16}, {400, 272, 4112}, {1040, 4112, 48}, {560, 624, 2064}}) {
     for (GemmCase spec : cases_of(shape)) {
       spec.accumulate = shape.m != 400;
       SCOPED_TRACE(describe(spec));

@@ -30,7 +30,7 @@ __device__ __forceinline__ uint32_t shared_base() {
 
 // One thread's place in the ring. A stage is 128 bytes of k. All of a's tiles come first in memory,
 // then b's; when b is kept, the ring has as many stages as b leaves room for.
-template <int kTileM, int kTileN, int kStages>
+template <int kTileM, int kTileN, int kStages, int kBPanelRows = kPanelRows>
 class StageRing {
  public:
   static constexpr int kABytes = kTileM * kRowBytes;
@@ -79,8 +79,9 @@ class StageRing {
     ptx::tma_load(a(), a_map, full(stage_), kA == ptx::Major::k ? k : row,
                   kA == ptx::Major::k ? row : k);
 #pragma unroll
-    for (int i = 0; i < kTileN / kPanelRows / kClusterBlocks; ++i) {
-      const uint32_t to = b() + (i * kClusterBlocks + ptx::cluster_rank()) * kPanelBytes;
+    for (int i = 0; i < kTileN / kBPanelRows / kClusterBlocks; ++i) {
+      const uint32_t to =
+          b() + (i * kClusterBlocks + ptx::cluster_rank()) * kBPanelRows * kRowBytes;
       const int n = column + i * panel_step;
       ptx::tma_load_multicast(to, b_map, full(stage_), kB == ptx::Major::k ? k : n,
                               kB == ptx::Major::k ? n : k, kBothBlocks);

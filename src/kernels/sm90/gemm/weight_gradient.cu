@@ -1,8 +1,8 @@
 // FP8 weight gradients: a small fp32 result from a very long sum over tokens.
 //
-// A job is one 128 x 256 tile and one slice of the tokens, so that every SM has work; slices meet
-// by atomic addition. One warpgroup loads, and two each multiply 64 rows. The tensor cores bound
-// it.
+// A job is one tile, 128 by up to 256, and one slice of the tokens, so that every SM has work;
+// slices meet by atomic addition. One warpgroup loads, and two each multiply 64 rows. The tensor
+// cores bound it.
 //
 // wgmma reads FP8 from shared memory only with k along the rows. The first operand is therefore
 // left token-major and transposed on its way through registers, so it needs no transposed copy.
@@ -19,11 +19,12 @@ namespace sm90 {
 namespace {
 
 constexpr int kTileM = 128;
-constexpr int kTileN = 256;
 constexpr int kStageTokens = kRowBytes;
 constexpr int kRunStages = 16;  // summed by the tensor cores before LeadingBits takes over
-constexpr int kSums = kTileN / 2;
-using Ring = StageRing<kTileM, kTileN, 4>;
+
+// Each block of a cluster brings half of b.
+template <int kTileN>
+using Ring = StageRing<kTileM, kTileN, kTileN == 256 ? 4 : 5, kTileN / kClusterBlocks>;
 
 struct Arguments {
   TensorMap a, b;
@@ -39,7 +40,7 @@ struct Job {
   int row, column, slice, first_stage, stages;
 };
 
-template <typename Work>
+template <int kTileN, typename Work>
 __device__ __forceinline__ void for_each_job(const Arguments& args, Work work) {
   const uint32_t pairs = args.order.pairs();
   for (uint32_t job = blockIdx.x / kClusterBlocks; job < pairs * args.slices;
@@ -84,6 +85,7 @@ class TransposingLoader {
 // The tensor cores keep about 14 bits of an FP8 sum, so a long one would drown its later terms.
 // There are registers for only half a second copy: the leading 16 bits of each total move there,
 // and the exact remainder stays behind as the start of the next run.
+template <int kSums>
 struct LeadingBits {
   uint32_t pairs[kSums / 2] = {};
 
@@ -105,11 +107,11 @@ struct LeadingBits {
   }
 };
 
-template <DType kA, DType kB>
-__device__ __forceinline__ void sum_products(float (&sums)[kSums], Ring& ring, int warp,
+template <DType kA, DType kB, int kSums>
+__device__ __forceinline__ void sum_products(float (&sums)[kSums], Ring<2 * kSums>& ring, int warp,
                                              int stages) {
   const TransposingLoader loader(warp);
-  LeadingBits leading;
+  LeadingBits<kSums> leading;
 #pragma unroll
   for (float& sum : sums) sum = 0;
   // The two consumers pause at different times, so the tensor cores stay busy.
@@ -150,13 +152,14 @@ __device__ __forceinline__ void add_pair(float* to, float first, float second) {
                : "memory");
 }
 
+template <int kSums>
 __device__ __forceinline__ void add_tile(const Arguments& args, const Job& job, int warp,
                                          const float (&sums)[kSums]) {
   const float scale = args.a_scale->scale * args.b_scale->scale;
   const int64_t row = job.row + 16 * warp + lane_index() / 4 * 2;
   float* out = args.out + job.slice * args.slice_stride;
 #pragma unroll
-  for (int group = 0; group < kTileN / 8; ++group) {
+  for (int group = 0; group < kSums / 4; ++group) {
     const int64_t column = job.column + 8 * group + lane_index() % 4 * 2;
     const float* four = sums + 4 * group;
 #pragma unroll
@@ -172,27 +175,27 @@ __device__ __forceinline__ void add_tile(const Arguments& args, const Job& job, 
   }
 }
 
-template <DType kA, DType kB>
+template <DType kA, DType kB, int kTileN>
 __global__ __cluster_dims__(kClusterBlocks)
     __launch_bounds__(kBlockThreads,
                       1) void weight_gradient_matmul(const __grid_constant__ Arguments args) {
-  if (threadIdx.x == 0) Ring::init(kConsumerWarps);
+  if (threadIdx.x == 0) Ring<kTileN>::init(kConsumerWarps);
   const auto produce = [&] {
-    Ring ring;
-    for_each_job(args, [&](const Job& job) {
+    Ring<kTileN> ring;
+    for_each_job<kTileN>(args, [&](const Job& job) {
 #pragma unroll 1
       for (int stage = job.first_stage; stage < job.first_stage + job.stages; ++stage) {
-        ring.fill<ptx::Major::mn, ptx::Major::k>(args.a, args.b, job.row,
-                                                 job.column + ptx::cluster_rank() * kPanelRows,
-                                                 2 * kPanelRows, stage * kStageTokens);
+        ring.template fill<ptx::Major::mn, ptx::Major::k>(
+            args.a, args.b, job.row, job.column + ptx::cluster_rank() * kTileN / kClusterBlocks, 0,
+            stage * kStageTokens);
       }
     });
   };
   const auto consume = [&](int consumer) {
     const int warp = 4 * consumer + threadIdx.x / 32 % 4;
-    Ring ring;
-    for_each_job(args, [&](const Job& job) {
-      float sums[kSums];
+    Ring<kTileN> ring;
+    for_each_job<kTileN>(args, [&](const Job& job) {
+      float sums[kTileN / 2];
       sum_products<kA, kB>(sums, ring, ptx::warp_uniform(warp), job.stages);
       add_tile(args, job, warp, sums);
     });
@@ -232,10 +235,19 @@ void launch_persistent(void (*kernel)(Arguments), const Arguments& arguments, in
   check_launch("Hopper matmul");
 }
 
+template <int kTileN>
 auto kernel_for(DType a, DType b) {
   using enum DType;
-  if (a == e5m2) return weight_gradient_matmul<e5m2, e4m3>;
-  return b == e5m2 ? weight_gradient_matmul<e4m3, e5m2> : weight_gradient_matmul<e4m3, e4m3>;
+  if (a == e5m2) return weight_gradient_matmul<e5m2, e4m3, kTileN>;
+  return b == e5m2 ? weight_gradient_matmul<e4m3, e5m2, kTileN>
+                   : weight_gradient_matmul<e4m3, e4m3, kTileN>;
+}
+
+// The width that wastes least on the last tile. A narrow tile reads a more often, which costs about
+// as much as 16 more columns would.
+int best_tile_width(int64_t n) {
+  return std::ranges::min({256, 192, 160}, {},
+                          [&](int width) { return ceil_div(n, width) * (width + 16); });
 }
 
 }  // namespace
@@ -250,9 +262,10 @@ void hopper_weight_gradient(const Gemm& gemm, cudaStream_t stream) {
   ProductShape shape = shape_of(gemm);
   if (swap) std::swap(shape.m, shape.n);
 
+  const int width = best_tile_width(shape.n);
   Arguments args{.a = operand_map(a, kStageTokens),
-                 .b = operand_map(b, kPanelRows),
-                 .order = TileOrder(shape.m, shape.n, shape.k, kTileM, kTileN),
+                 .b = operand_map(b, width / kClusterBlocks),
+                 .order = TileOrder(shape.m, shape.n, shape.k, kTileM, width),
                  .m = static_cast<int>(shape.m),
                  .n = static_cast<int>(shape.n),
                  .k_stages = static_cast<int>(ceil_div(shape.k, kStageTokens)),
@@ -273,7 +286,10 @@ void hopper_weight_gradient(const Gemm& gemm, cudaStream_t stream) {
     args.slice_stride = gemm.out.size();
     clear(args.out, args.slices * gemm.out.bytes());
   }
-  launch_persistent(kernel_for(a.dtype, b.dtype), args, int64_t{args.order.pairs()} * args.slices,
+  const auto choose = width == 256   ? kernel_for<256>
+                      : width == 192 ? kernel_for<192>
+                                     : kernel_for<160>;
+  launch_persistent(choose(a.dtype, b.dtype), args, int64_t{args.order.pairs()} * args.slices,
                     stream);
   if (apart) {
     constexpr int kThreads = 256;
