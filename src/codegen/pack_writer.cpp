@@ -168,17 +168,6 @@ void PackWriter::write_fetch() {
   }
 }
 
-void PackWriter::write_prefetch(const std::string& row) {
-  for (const Step& step : body_.steps) {
-    if (!is_fetched(step) || step.map != ColumnMap{body_.cols}) continue;
-    const Source& source = body_.source_of(step);
-    if (source.index || source.is_padded || !is_vector_load(step)) continue;
-    text_->line("STOKER_EACH(p, {}) prefetch({}, (int64_t({}) * {} + column[p]) * {});",
-                layout_.packs, binding_->pointer(source.value), row, source.value.pitch(),
-                size_of(source.value.dtype));
-  }
-}
-
 void PackWriter::write_unpack(const std::string& slot) {
   for (int32_t number = 0; number < std::ssize(body_.steps); ++number) {
     const Step& step = body_.steps[number];

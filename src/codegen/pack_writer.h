@@ -35,7 +35,6 @@ class PackWriter {
   void write_start(int64_t slots);
   // Starts the loads of the row `at` into `slot`.
   void write_fetch();
-  void write_prefetch(const std::string& row);
   // Turns the loads of slot `slot` into row r's values.
   void write_unpack(const std::string& slot);
   // The other steps, and the stores and casts among the sinks.

@@ -62,8 +62,9 @@ class RowKernel {
     text_.line("#include \"kernels/generated/packs.cuh\"");
     text_.line("using namespace stoker;\nusing namespace kernels;\nusing namespace generated;");
     // Left to itself, ptxas spills in the busiest kernels to fit one more block.
-    const bool is_busy = body_.find(Sink::Kind::total) != nullptr &&
-                         std::ranges::any_of(body_.sinks, is_transposed_cast);
+    const bool is_busy =
+        body_.find(Sink::Kind::total) != nullptr &&
+        (std::ranges::any_of(body_.sinks, is_transposed_cast) || layout_.threads > kLeastThreads);
     text_.open(
         "extern \"C\" __global__ void __launch_bounds__({}{}) stoker_kernel(const "
         "__grid_constant__ "
@@ -126,14 +127,6 @@ class RowKernel {
       text_.line("const int at = row[slot] = min(place, body.rows - 1);");
     }
     writer_.write_fetch();
-    if (scatter_ != nullptr) {
-      text_.line("const int later = order[min(place + {}, body.rows - 1)];", 4 * layout_.rows);
-    } else {
-      text_.line("const int later = min(place + {}, body.rows - 1);", layout_.rows * stride);
-    }
-    text_.open("if (done + {} < {})", (scatter_ != nullptr ? 4 : 1) * layout_.rows, plan_.run);
-    writer_.write_prefetch("later");
-    text_.close();
     text_.close();
     writer_.write_unpack("r");
     writer_.write_rows();
@@ -270,10 +263,12 @@ std::optional<RowPlan> plan_rows(const Body& body) {
   const bool scatters = body.find(Sink::Kind::scatter) != nullptr;
   const int64_t transposed = std::ranges::count_if(body.sinks, is_transposed_cast);
   const int64_t totals = std::ranges::count(body.sinks, Sink::Kind::total, &Sink::kind);
+  // Short runs keep the rows in flight close together, which DRAM serves faster.
   plan.run = scatters              ? kScatterChunkRows
              : transposed > 0      ? kStripRows
              : plan.across < kWarp ? 8
-                                   : 16;
+             : totals > 0          ? 16
+                                   : 4;
   plan.strips = ceil_div(body.rows, plan.down * plan.run);
   plan.most_blocks_down = std::min(
       plan.strips, totals > 0 ? ceil_div(kTotallingThreads, layout.threads * plan.blocks_across)
