@@ -50,6 +50,11 @@ int64_t untouched_bytes(KernelOp& op) {
   return bytes;
 }
 
+bool multiplies_fp8(const KernelOp& op) {
+  const auto* matmul = std::get_if<op::Matmul>(&op);
+  return matmul != nullptr && is_fp8(matmul->a.dtype);
+}
+
 }  // namespace
 
 Cost cost_of(const KernelOp& op) {
@@ -62,16 +67,15 @@ Cost cost_of(const KernelOp& op) {
   }
   for (const Value* value : operands.writes) bytes += value->bytes();
   for (const Value* value : operands.updates) bytes += 2 * value->bytes();
-  const auto* matmul = std::get_if<op::Matmul>(&op);
   return {std::visit([](const auto& typed) { return flops_of(typed); }, op),
-          static_cast<double>(bytes), matmul != nullptr && is_fp8(matmul->a.dtype)};
+          static_cast<double>(bytes), multiplies_fp8(op)};
 }
 
 std::string describe(const Node& node) {
   KernelOp op = node.op;
   std::vector<std::string> parts;
   const bool is_heavy = !std::holds_alternative<op::Rows>(op);
-  if (is_heavy) parts.emplace_back(cost_of(op).fp8 ? "matmul(fp8)" : name_of(op));
+  if (is_heavy) parts.emplace_back(multiplies_fp8(op) ? "matmul(fp8)" : name_of(op));
   for (const Body* body : bodies_of(op)) {
     for (const std::string& label : body->labels) {
       if (std::ranges::count(parts, label) == 0) parts.push_back(label);

@@ -10,6 +10,16 @@ namespace {
 using ir::Id;
 using namespace partitioning;
 
+// Makes the transposed FP8 copy from the plain one.
+Body transposition(const Fp8Values& fp8) {
+  return {.rows = fp8.plain.rows,
+          .cols = fp8.plain.cols,
+          .sources = {{fp8.plain, fp8.scale}},
+          .steps = {{.op = ir::Op::input, .map = {fp8.plain.cols}, .by_row = true}},
+          .sinks = {{.kind = Sink::Kind::cast, .fp8 = {{}, fp8.transposed, fp8.scale}}},
+          .labels = {"transpose"}};
+}
+
 class Partitioner {
  public:
   Partitioner(const ir::Graph& graph, const Frame& frame, const Target& target, Graph& schedule)
@@ -164,11 +174,19 @@ class Partitioner {
         schedule_.append(attention, node.origin);
         break;
       }
-      case ir::Op::cross_entropy:
-        schedule_.append(op::CrossEntropy{in(0), in(1), placement_.of(id), node.a, cap,
-                                          first ? frame_.loss_scale : 0, cast_in_loss(first)},
+      case ir::Op::cross_entropy: {
+        const Fp8Values fp8 = cast_in_loss(first);
+        schedule_.append(op::CrossEntropy{in(0),
+                                          in(1),
+                                          placement_.of(id),
+                                          node.a,
+                                          cap,
+                                          first ? frame_.loss_scale : 0,
+                                          {fp8.plain, {}, fp8.scale}},
                          node.origin);
+        if (fp8.transposed) schedule_.append(op::Rows{transposition(fp8)}, node.origin);
         break;
+      }
       case ir::Op::odds_loss:
         schedule_.append(op::OddsLoss{in(0), in(1), in(2), in(3), placement_.of(id),
                                       second ? placement_.of(*second)
@@ -192,11 +210,11 @@ class Partitioner {
     progress_.mark_stored(id);
   }
 
-  // The loss kernel writes its gradient in FP8 itself, if only the plain copy is wanted.
+  // The loss kernel writes its gradient in FP8 itself, though only the plain copy.
   Fp8Values cast_in_loss(std::optional<Id> gradient) {
     if (!gradient || !frame_.fuse || progress_.users[*gradient].size() != 1) return {};
     const Id cast = progress_.users[*gradient].front();
-    if (!placement_.is_fp8(cast) || placement_.fp8(cast).transposed) return {};
+    if (!placement_.is_fp8(cast) || !placement_.fp8(cast).plain) return {};
     progress_.mark_stored(cast);
     return placement_.fp8(cast);
   }
