@@ -39,6 +39,10 @@ class Program {
   virtual ~Program() = default;
   virtual void run() = 0;
   virtual std::vector<NodeTime> run_timed() = 0;  // waits; one entry for each node
+
+  // For memory that moves between runs: change these, and then use run_nodes or run_timed.
+  virtual Bindings& bindings() = 0;
+  virtual void run_nodes(size_t first, size_t end) = 0;
 };
 
 using Allocation = std::unique_ptr<std::byte[], std::function<void(std::byte*)>>;
@@ -70,6 +74,11 @@ class Device {
                          int64_t from_stride) = 0;
   virtual void fill(void* to, uint8_t byte, int64_t bytes) = 0;
   virtual void synchronize() = 0;
+  // Waits only for what was given before `meanwhile` is called.
+  virtual void synchronize_before(const std::function<void()>& meanwhile) { meanwhile(); }
+
+  // From now on this thread gives the work, and it goes to another library's CUDA stream.
+  virtual void use_stream(void* /*stream*/) {}
 
   // Optional: generates the kernels of several graphs at once, so that they compile in parallel.
   virtual void prepare(const std::vector<const Graph*>& /*graphs*/) {}

@@ -44,6 +44,7 @@ const char* pattern(ir::Op op, bool on_ints) {
     case rsqrt:       return "fast_rsqrt({0})";
     case sin:         return "fast_sin({0})";
     case cos:         return "fast_cos({0})";
+    case floor:       return "floorf({0})";
     case bit_xor:     return "{0} ^ {1}";
     case bit_and:     return "{0} & {1}";
     case shift_right: return "int64_t(uint64_t({0}) >> ({1} & 63))";

@@ -28,18 +28,22 @@ Graph compile_forward(const ir::Graph& model, const Frame& frame, const Target& 
   return schedule_of(forward_graph(model, frame), frame, target);
 }
 
+ir::Graph training_graph(const ir::Graph& model, Frame& frame, const TrainingOptions& options,
+                         const Target& target, const GradientEnds& ends) {
+  const Target::Abilities abilities = target.abilities();
+  ir::Graph graph = sum_narrow_matmuls(model);
+  if (options.fp8) graph = choose_fp8(graph, frame.tokens, options.fp8_head);
+  graph = differentiate(expand_losses(graph, frame.fuse && abilities.hides_epilogues),
+                        frame.loss_scale, frame.fuse && abilities.takes_out_dots, ends);
+  if (options.recompute != Recompute::none) graph = recompute(graph, options.recompute);
+  if (!options.fp8) return graph;
+  return cast_to_fp8(graph, options.recompute == Recompute::none, frame.fp8_sites);
+}
+
 Graph compile_training(const ir::Graph& model, Frame& frame, const TrainingOptions& options,
                        const Target& target, ir::Graph& trained) {
-  const Target::Abilities abilities = target.abilities();
-  trained = sum_narrow_matmuls(model);
-  if (options.fp8) trained = choose_fp8(trained, frame.tokens, options.fp8_head);
-  trained = differentiate(expand_losses(trained, frame.fuse && abilities.hides_epilogues),
-                          frame.loss_scale, frame.fuse && abilities.takes_out_dots);
+  trained = training_graph(model, frame, options, target);
   bind_result(trained, frame);
-  if (options.recompute != Recompute::none) trained = recompute(trained, options.recompute);
-  if (options.fp8) {
-    trained = cast_to_fp8(trained, options.recompute == Recompute::none, frame.fp8_sites);
-  }
   return schedule_of(trained, frame, target);
 }
 

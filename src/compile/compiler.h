@@ -16,6 +16,10 @@ ir::Graph forward_graph(const ir::Graph& model, const Frame& frame);
 
 Graph compile_forward(const ir::Graph& model, const Frame& frame, const Target& target);
 
+// The IR of both passes, whose first roots are `model`'s. It lists frame.fp8_sites.
+ir::Graph training_graph(const ir::Graph& model, Frame& frame, const TrainingOptions& options,
+                         const Target& target, const GradientEnds& ends = {});
+
 // Also adds frame.loss_scale times the gradient of that root's sum to Region::gradients, and lists
 // frame.fp8_sites. `trained` gets the IR of both passes.
 Graph compile_training(const ir::Graph& model, Frame& frame, const TrainingOptions& options,

@@ -38,7 +38,8 @@ int64_t place(std::vector<Block> blocks) {
 
 }  // namespace
 
-MemoryPlan plan_memory(const Graph& graph, const Target& target) {
+MemoryPlan plan_memory(const Graph& graph, const Target& target,
+                       const std::vector<bool>& is_outside) {
   MemoryPlan plan;
   plan.buffer_offsets.resize(graph.buffer_count());
   plan.workspace_offsets.resize(graph.nodes.size());
@@ -49,7 +50,7 @@ MemoryPlan plan_memory(const Graph& graph, const Target& target) {
   for (int32_t buffer = kRegionCount; buffer < graph.buffer_count(); ++buffer) {
     const Value whole = graph.whole_temporary(buffer);
     const std::optional<Lifetime>& life = lives[buffer];
-    if (!life) continue;
+    if (!life || (!is_outside.empty() && is_outside[buffer])) continue;
     blocks.push_back({round_up(whole.bytes(), kAlignment), life->first, life->last,
                       &plan.buffer_offsets[buffer]});
   }
@@ -66,6 +67,7 @@ Tensor Bindings::operator()(Value value) const {
   if (!value) return {};
   std::byte* base =
       value.is_temporary() ? arena + plan.buffer_offsets[value.buffer] : regions[value.buffer];
+  if (!outside.empty() && outside[value.buffer] != nullptr) base = outside[value.buffer];
   return {base + value.offset * size_of(value.dtype), value.dtype, value.rows, value.cols,
           value.stride};
 }

@@ -18,13 +18,16 @@ struct MemoryPlan {
   int64_t arena_bytes = 0;
 };
 
-MemoryPlan plan_memory(const Graph& graph, const Target& target);
+// `is_outside` marks, by buffer, the temporaries that get no place in the arena.
+MemoryPlan plan_memory(const Graph& graph, const Target& target,
+                       const std::vector<bool>& is_outside = {});
 
 // A plan's addresses, once its memory exists.
 struct Bindings {
   std::array<std::byte*, kRegionCount> regions{};
   std::byte* arena = nullptr;
   MemoryPlan plan;
+  std::vector<std::byte*> outside;  // by buffer, if any temporary is not in the arena
 
   Tensor operator()(Value value) const;  // an absent value gives an absent tensor
   Fp8Output operator()(const Fp8Values& values) const;

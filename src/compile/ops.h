@@ -158,6 +158,23 @@ struct Zero {
   Operands operands() { return {{}, {&out}, {}}; }
 };
 
+// to = from * factor, for several matrices without gaps, each in f32 or bf16. `to` may be `from`.
+struct Convert {
+  static constexpr const char* kName = "convert";
+  static constexpr size_t kMostMembers = 96;
+  struct Member {
+    Value from;  // absent: zeros
+    Value to;
+  };
+  std::vector<Member> members;
+  Value factor;  // optional, f32 (1, 1)
+  Operands operands() {
+    Operands all{{&factor}, {}, {}};
+    for (Member& member : members) all.with({{&member.from}, {&member.to}, {}});
+    return all;
+  }
+};
+
 // The same stretch of each of the three parameter regions.
 struct ParameterSlice {
   Value master, gradient;
@@ -190,9 +207,9 @@ struct Muon {
 
 namespace stoker {
 
-using KernelOp =
-    std::variant<op::Rows, op::Matmul, op::Attention, op::AttentionBackward, op::CrossEntropy,
-                 op::OddsLoss, op::Sort, op::Scan, op::QuantizeGroup, op::Sum, op::Zero, op::Muon>;
+using KernelOp = std::variant<op::Rows, op::Matmul, op::Attention, op::AttentionBackward,
+                              op::CrossEntropy, op::OddsLoss, op::Sort, op::Scan, op::QuantizeGroup,
+                              op::Sum, op::Zero, op::Convert, op::Muon>;
 
 const char* name_of(const KernelOp& op);
 

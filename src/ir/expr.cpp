@@ -22,8 +22,11 @@ void require(bool holds, Op op, const std::vector<Expr>& operands, std::string_v
              origin.layer < 0 ? "" : fmt::format(" in layer {}", origin.layer), need);
 }
 
-Expr as_float(Expr x) {
-  return x.node().is_int ? make(*x.graph, {Op::to_float, {x.id}, x.shape()}) : x;
+// SplitMix64's finaliser.
+Expr scrambled(Expr x) {
+  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
+  x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
+  return x ^ (x >> 31);
 }
 
 // An op that moves the elements of x, whatever their type.
@@ -121,6 +124,10 @@ Expr column(Graph& graph, int64_t count) {
 
 Expr exp(Expr x) { return exp2(x * std::numbers::log2e); }
 
+Expr as_float(Expr x) {
+  return x.node().is_int ? make(*x.graph, {Op::to_float, {x.id}, x.shape()}) : x;
+}
+
 Expr broadcast(Expr x, Shape shape) {
   require(x.shape().broadcasts_to(shape), Op::copy, {x}, "to divide " + to_string(shape));
   return x.shape() == shape ? x : moved(Op::copy, x, shape);
@@ -133,6 +140,8 @@ Expr mean(Expr x, int64_t group) {
 }
 
 Expr largest(Expr x, int64_t group) { return reduced(Op::row_max, x, group); }
+
+Expr total(Expr x) { return moved(Op::total, as_float(x), {1, x.cols()}); }
 
 Expr tile(Expr x, int64_t cols) {
   require(cols > 0 && cols % x.cols() == 0, Op::tile, {x}, "a multiple of its columns");
@@ -169,6 +178,14 @@ Expr concat(const std::vector<Expr>& parts) {
 Expr shift(Expr x, int64_t by) { return along_sequence(Op::shift, x, by); }
 Expr running_sum(Expr x) { return along_sequence(Op::scan_sum, as_float(x), 0); }
 Expr running_max(Expr x) { return along_sequence(Op::scan_max, as_float(x), 0); }
+
+Expr uniform(Expr seeds, int64_t cols) {
+  constexpr int64_t kBits = 24;
+  Graph& graph = graph_of(seeds);
+  const Expr stream =
+      scrambled(seeds * (int64_t{1} << 32) + position(graph)) + (graph.serial() << 32);
+  return (scrambled(stream + column(graph, cols)) >> (64 - kBits)) * (1.0 / (1 << kBits));
+}
 
 Expr as_index(Expr x, int64_t count) {
   require(count > 0 && count <= std::numeric_limits<int32_t>::max(), Op::index, {x},
@@ -214,19 +231,17 @@ Expr attention(Expr q, Expr k, Expr v, int64_t head_size, int64_t window, Expr f
   return make(*q.graph, node);
 }
 
+Expr as_targets(Expr targets, int64_t vocab) { return minimum(maximum(targets, -1), vocab - 1); }
+
 Expr head_loss(Expr x, Expr weight, Expr targets, int64_t vocab, double cap) {
   require_weight_for(Op::head_loss, x, weight);
   require(vocab > 0 && vocab <= weight.shape().rows, Op::head_loss, {x, weight},
           "a row of the weight for each token id");
   require(targets.shape() == Shape{kTokens, 1} && targets.node().is_int, Op::head_loss, {targets},
           "one integer target for each token");
-  const auto loss_at = [&](Expr ids) {
-    return make(*x.graph, {Op::head_loss, {x.id, weight.id, ids.id}, {kTokens, 1}, vocab, 0, cap});
-  };
-  if (targets.node().op == Op::input) return loss_at(targets);
-  // Kernels read targets as they do row numbers, and a computed row number is never negative.
-  const Expr loss = loss_at(as_index(targets, vocab));
-  return loss * (targets > -1);
+  if (targets.node().op != Op::input) targets = as_targets(targets, vocab);
+  return make(*x.graph,
+              {Op::head_loss, {x.id, weight.id, targets.id}, {kTokens, 1}, vocab, 0, cap});
 }
 
 }  // namespace stoker::ir

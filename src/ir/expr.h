@@ -81,16 +81,20 @@ inline Expr sqrt(Expr x) { return apply(Op::sqrt, {x}); }
 inline Expr rsqrt(Expr x) { return apply(Op::rsqrt, {x}); }
 inline Expr sin(Expr x) { return apply(Op::sin, {x}); }
 inline Expr cos(Expr x) { return apply(Op::cos, {x}); }
+inline Expr floor(Expr x) { return apply(Op::floor, {x}); }
 inline Expr rounded(Expr x) { return apply(Op::round, {x}); }
 inline Expr detach(Expr x) { return apply(Op::detach, {x}); }
 inline Expr sign(Expr x) { return (x > 0) - (x < 0); }
 Expr exp(Expr x);
+Expr as_float(Expr x);
 Expr broadcast(Expr x, Shape shape);
 
 // Over each `group` neighbouring columns, or with 0 over the whole row.
 Expr sum(Expr x, int64_t group = 0);
 Expr mean(Expr x, int64_t group = 0);
 Expr largest(Expr x, int64_t group = 0);
+// Each column's sum over all the rows.
+Expr total(Expr x);
 
 // x side by side with itself, up to `cols` columns.
 Expr tile(Expr x, int64_t cols);
@@ -105,6 +109,10 @@ Expr shift(Expr x, int64_t by = 1);
 Expr running_sum(Expr x);
 Expr running_max(Expr x);  // passes no gradient
 
+// (tokens, cols) numbers from 0 to 1, which follow from each token's seed and position. Each call
+// gives others.
+Expr uniform(Expr seeds, int64_t cols);
+
 // x as an integer from 0 to count - 1.
 Expr as_index(Expr x, int64_t count);
 // The table's row for each token. Row numbers outside it are clamped.
@@ -117,6 +125,9 @@ Expr matmul(Expr x, Expr weight, const std::string& name);
 // before position first_keys[i] if that is given, or before an earlier query's. k and v may have
 // fewer heads than q.
 Expr attention(Expr q, Expr k, Expr v, int64_t head_size, int64_t window, Expr first_keys = {});
+
+// Each target as a loss kernel reads it: below `vocab`, and -1 if it is negative.
+Expr as_targets(Expr targets, int64_t vocab);
 
 // Each token's cross-entropy over the first `vocab` of the logits x * weight^T, which first become
 // cap * tanh(logits / cap) unless the cap is 0. A negative target gives 0.

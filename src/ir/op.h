@@ -9,7 +9,7 @@ enum class Op : uint8_t {
   // Leaves.
   constant,   // `number`, or `a` if it is an integer; it is written into generated code
   setting,    // `number`, passed to kernels as an argument, so changing it compiles nothing
-  parameter,  // from element `a` of the flat parameters
+  parameter,  // from element `a` of the flat parameters; frozen if `b`
   table,      // from element `a` of Graph::tables
   input,      // number `a` of what the caller binds
   position,   // of each token in its sequence
@@ -38,6 +38,7 @@ enum class Op : uint8_t {
   rsqrt,
   sin,
   cos,
+  floor,
   bit_xor,  // integers have 64 bits, and wrap around
   bit_and,
   shift_right,  // fills with zeros

@@ -18,13 +18,6 @@ Expr input(ir::Graph& graph, ModelInput number, const char* name, int64_t limit 
                       .name = name});
 }
 
-// SplitMix64's finaliser.
-Expr scrambled(Expr x) {
-  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
-  x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
-  return x ^ (x >> 31);
-}
-
 }  // namespace
 
 TracedModel trace(const ModelConfig& config) {
@@ -120,10 +113,8 @@ std::vector<Expr> ModelBuilder::linears(const std::string& name, Expr x, const P
 Expr ModelBuilder::seed() { return input(graph, kSeedInput, "seed"); }
 
 Expr ModelBuilder::random(int64_t cols) {
-  constexpr int64_t kBits = 24;
   const ir::Label label(graph, "random");
-  const Expr stream = scrambled(seed() * (int64_t{1} << 32) + position()) + (graph.serial() << 32);
-  return (scrambled(stream + column(graph, cols)) >> (64 - kBits)) * (1.0 / (1 << kBits));
+  return uniform(seed(), cols);
 }
 
 Expr ModelBuilder::is_training() { return seed() > 0; }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <string>
 
 #include "core/kinds.h"
@@ -35,6 +36,7 @@ enum class InitKind : uint8_t {
   uniform,  // uniform by fan-in, with those projections zero
 };
 
+struct CapturedModel;
 struct ModelConfig;
 struct TracedModel;
 
@@ -84,7 +86,8 @@ struct ModelConfig {
   double residual_scale_init = 1;
   double embed_scale_init = 0.1;
 
-  ModelDefinition definition = nullptr;  // has no key. Null: the Decoder as it is
+  ModelDefinition definition = nullptr;           // has no key. Null: the Decoder as it is
+  std::shared_ptr<const CapturedModel> captured;  // nor has this: a model from PyTorch, as IR
 
   bool full_last_layer = true;    // whatever window_pattern says
   double window_rotary_base = 0;  // windowed layers' own, with no scaling; 0: as the other layers

@@ -43,6 +43,7 @@ double of_floats(Op op, double x, double y, double z) {
     case Op::rsqrt:   return 1 / std::sqrt(x);
     case Op::sin:     return std::sin(x);
     case Op::cos:     return std::cos(x);
+    case Op::floor:   return std::floor(x);
     case Op::round: case Op::detach: case Op::copy: return x;
     default:          unknown(op);
   }

@@ -74,9 +74,13 @@ class CpuProgram final : public Program {
   CpuProgram(int threads, const Graph& graph, Bindings bindings)
       : threads_(threads), team_(threads), nodes_(graph.nodes), bindings_(std::move(bindings)) {}
 
-  void run() override {
+  void run() override { run_nodes(0, nodes_.size()); }
+
+  Bindings& bindings() override { return bindings_; }
+
+  void run_nodes(size_t first, size_t end) override {
     team_.lead([&] {
-      for (size_t node = 0; node < nodes_.size(); ++node) run_node(node);
+      for (size_t node = first; node < end; ++node) run_node(node);
     });
   }
 

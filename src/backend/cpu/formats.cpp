@@ -73,4 +73,22 @@ void run(Context& cpu, const op::QuantizeGroup& op) {
   for (const auto& [x, fp8] : op.members) quantize(cpu, widen(cpu, x), fp8);
 }
 
+void run(Context& cpu, const op::Convert& op) {
+  const float* factor = cpu.address<float>(op.factor);
+  const ThreadScratch scratch = cpu.thread_scratch(1, Context::kElementsPerTask);
+  for (const op::Convert::Member& member : op.members) {
+    const Tensor from = cpu.tensor(member.from), to = cpu.tensor(member.to);
+    cpu.for_each_range(to.size(), Context::kElementsPerTask, [&](int64_t first, int64_t count) {
+      float* values = scratch.mine()[0];
+      if (from) {
+        read_elements(from, first, count, 1, values);
+      } else {
+        std::fill_n(values, count, 0.0F);
+      }
+      for (int64_t i = 0; factor != nullptr && i < count; ++i) values[i] *= *factor;
+      write_elements(values, count, to, first);
+    });
+  }
+}
+
 }  // namespace stoker::cpu

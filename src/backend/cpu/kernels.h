@@ -16,6 +16,7 @@ void run(Context& cpu, const op::Scan& op);
 void run(Context& cpu, const op::QuantizeGroup& op);
 void run(Context& cpu, const op::Sum& op);
 void run(Context& cpu, const op::Zero& op);
+void run(Context& cpu, const op::Convert& op);
 void run(Context& cpu, const op::Muon& op);
 
 }  // namespace stoker::cpu

@@ -159,6 +159,8 @@ void apply_to_floats(const Step& step, const Block& block) {
       return unary([](float x) { return fast_sin(x, 0); });
     case cos:
       return unary([](float x) { return fast_sin(x, 0.5); });
+    case floor:
+      return unary([](float x) { return std::floor(x); });
     case round:
       return unary([](float x) { return bf16_to_float(float_to_bf16(x)); });
     case index:

@@ -33,8 +33,10 @@ GpuCard as_requested(GpuCard card, const KernelRequest& request) {
 class CudaDevice final : public Device {
  public:
   CudaDevice(int index, GpuCard card)
-      : card_(std::move(card)),
-        stream_(start_stream(index)),
+      : index_(index),
+        card_(std::move(card)),
+        own_stream_(start_stream(index)),
+        stream_(own_stream_.get()),
         shelf_(static_cast<int32_t>(card_.architecture)) {}
 
   std::string name() const override { return card_.name; }
@@ -72,21 +74,35 @@ class CudaDevice final : public Device {
   }
 
   void copy(void* to, const void* from, int64_t bytes) override {
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()), "copying");
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "copying");
   }
 
   void copy_rows(void* to, const void* from, int64_t rows, int64_t row_bytes,
                  int64_t from_stride) override {
     check(cudaMemcpy2DAsync(to, row_bytes, from, from_stride, row_bytes, rows, cudaMemcpyDefault,
-                            stream_.get()),
+                            stream_),
           "copying rows");
   }
 
   void fill(void* to, uint8_t byte, int64_t bytes) override {
-    check(cudaMemsetAsync(to, byte, bytes, stream_.get()), "filling memory");
+    check(cudaMemsetAsync(to, byte, bytes, stream_), "filling memory");
   }
 
-  void synchronize() override { check(cudaStreamSynchronize(stream_.get()), "running on the GPU"); }
+  void synchronize() override { check(cudaStreamSynchronize(stream_), "running on the GPU"); }
+
+  void synchronize_before(const std::function<void()>& meanwhile) override {
+    cudaEvent_t event = nullptr;
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "making an event");
+    const std::shared_ptr<CUevent_st> owned(event, cudaEventDestroy);
+    check(cudaEventRecord(event, stream_), "marking the stream");
+    meanwhile();
+    check(cudaEventSynchronize(event), "running on the GPU");
+  }
+
+  void use_stream(void* stream) override {
+    check(cudaSetDevice(index_), "choosing the GPU");
+    stream_ = static_cast<cudaStream_t>(stream);
+  }
 
   void prepare(const std::vector<const Graph*>& graphs) override {
     stock_kernels(graphs, launchers());
@@ -97,7 +113,7 @@ class CudaDevice final : public Device {
   }
 
   std::unique_ptr<Collective> connect(HostCollective& host) override {
-    return open_nccl(host, stream_.get());
+    return open_nccl(host, stream_);
   }
 
   double measure_tflops() override {
@@ -124,11 +140,13 @@ class CudaDevice final : public Device {
   Launchers launchers() {
     if (selections_.empty()) fail_run("select_kernels must come before compile");
     Selection& selection = selections_.back();
-    return {selection.target, selection.matmul, cublas_, shelf_, stream_.get()};
+    return {selection.target, selection.matmul, cublas_, shelf_, stream_};
   }
 
+  int index_;
   GpuCard card_;
-  std::shared_ptr<CUstream_st> stream_;
+  std::shared_ptr<CUstream_st> own_stream_;
+  cudaStream_t stream_;
   kernels::Cublas cublas_;
   KernelShelf shelf_;
   std::list<Selection> selections_;  // programs point into the earlier ones

@@ -28,9 +28,15 @@ class CudaProgram final : public Program {
       check(cudaGraphLaunch(replay_.get(), with_.stream), "launching a CUDA graph");
       return;
     }
-    for (size_t node = 0; node < nodes_.size(); ++node) launch_node(node);
-    with_.matmul.save_choices();
+    run_nodes(0, nodes_.size());
     record();
+  }
+
+  Bindings& bindings() override { return bindings_; }
+
+  void run_nodes(size_t first, size_t end) override {
+    for (size_t node = first; node < end; ++node) launch_node(node);
+    with_.matmul.save_choices();
   }
 
   std::vector<NodeTime> run_timed() override {

@@ -11,7 +11,7 @@ struct Launchers {
   MatmulLauncher& matmul;
   kernels::Cublas& cublas;
   KernelShelf& shelf;
-  cudaStream_t stream;
+  const cudaStream_t& stream;
 };
 
 // Generates and compiles the graphs' kernels. Gives each node's code in order, which may be empty.

@@ -3,6 +3,7 @@
 #include "codegen/row_kernel.h"
 #include "core/arithmetic.h"
 #include "core/error.h"
+#include "kernels/portable/ops/convert.h"
 #include "kernels/portable/ops/cross_entropy.h"
 #include "kernels/portable/ops/muon.h"
 #include "kernels/portable/ops/odds_loss.h"
@@ -13,6 +14,7 @@
 namespace stoker::cuda {
 
 static_assert(op::Muon::kMostMatrices <= kernels::Muon::kMostMatrices);
+static_assert(op::Convert::kMostMembers <= kernels::kMostConversions);
 static_assert(op::QuantizeGroup::kMostMembers <= kernels::kLargestQuantizeGroup);
 
 void launch(const op::Rows& op, const LaunchContext& context) {
@@ -85,6 +87,13 @@ void launch(const op::Sum& op, const LaunchContext& context) {
 void launch(const op::Zero& op, const LaunchContext& context) {
   const Tensor out = context.at(op.out);
   kernels::check(cudaMemsetAsync(out.data, 0, out.bytes(), context.stream), "zero");
+}
+
+void launch(const op::Convert& op, const LaunchContext& context) {
+  std::vector<kernels::Conversion> members;
+  members.reserve(op.members.size());
+  for (const auto& [from, to] : op.members) members.push_back({context.at(from), context.at(to)});
+  kernels::convert(members, context.at(op.factor).as<float>(), context.stream);
 }
 
 void launch(const op::Muon& op, const LaunchContext& context) {

@@ -27,6 +27,7 @@ void launch(const op::Scan& op, const LaunchContext& context);
 void launch(const op::QuantizeGroup& op, const LaunchContext& context);
 void launch(const op::Sum& op, const LaunchContext& context);
 void launch(const op::Zero& op, const LaunchContext& context);
+void launch(const op::Convert& op, const LaunchContext& context);
 void launch(const op::Muon& op, const LaunchContext& context);
 
 // Needs no GPU. For the ops not listed above it gives 0.

@@ -77,7 +77,11 @@ DType Placement::dtype_of(Id id) const {
   if (node.op == Op::quantize) return frame_->fp8_sites.at(node.a).dtype;
   if (is_fp8(id)) return dtype_of(node.in.front());
   if (within_[id].concat >= 0) return dtype_of(within_[id].concat);
-  if (node.is_int) return node.op == Op::index ? DType::i32 : DType::i64;
+  if (node.is_int) {
+    const auto is_target = [&](Id user) { return is_loss(graph_[user].op); };
+    const bool is_narrow = node.op == Op::index || std::ranges::any_of(users_[id], is_target);
+    return is_narrow ? DType::i32 : DType::i64;
+  }
   if (node.op == Op::transposed || adds_up(node)) return DType::f32;
   const bool is_activation =
       node.shape.rows == ir::kTokens && node.shape.cols >= kNarrowestRounded && !is_statistic_[id];
@@ -94,7 +98,11 @@ Value Placement::temporary(const ir::Shape& shape, DType dtype, bool transposed)
 
 bool Placement::is_done_by_operand(Id sink) const {
   const ir::Node& node = graph_[sink];
-  if (node.op == Op::output) return is_loss(graph_[node.in[0]].op);
+  if (node.op == Op::output) {
+    const ir::Node& operand = graph_[node.in[0]];
+    return is_loss(operand.op) || (operand.op == Op::matmul && users_[node.in[0]].size() == 1 &&
+                                   frame_->bound.at(node.a).dtype == schedule_->compute_type());
+  }
   return node.op == Op::accumulate && adds_up(graph_[node.in[0]]) && users_[node.in[0]].size() == 1;
 }
 

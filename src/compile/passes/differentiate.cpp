@@ -36,8 +36,9 @@ Expr folded(Expr x, int64_t cols) {
 
 class Backward {
  public:
-  Backward(ExpandedLosses forward, double scale, bool gives_out_dots)
-      : graph_(std::move(forward.graph)),
+  Backward(ExpandedLosses forward, double scale, bool gives_out_dots, const GradientEnds& ends)
+      : ends_(ends),
+        graph_(std::move(forward.graph)),
         heads_(std::move(forward.heads)),
         gives_out_dots_(gives_out_dots),
         scale_(setting(graph_, scale)),
@@ -46,7 +47,8 @@ class Backward {
         pieces_(graph_.size()) {
     for (Id id = 0; id < graph_.size(); ++id) {
       const ir::Node& node = graph_[id];
-      learns_[id] = node.op == Op::parameter ||
+      learns_[id] = (node.op == Op::parameter && node.b == 0) ||
+                    (node.op == Op::input && ends.of_inputs.contains(node.a)) ||
                     (!node.is_int && node.op != Op::detach &&
                      std::ranges::any_of(node.in, [&](Id in) { return learns_[in]; }));
     }
@@ -54,9 +56,15 @@ class Backward {
   }
 
   ir::Graph run() {
-    const Id loss = graph_.roots.front();
-    add(at(loss), {scale_});
-    for (Id id = loss; id >= 0; --id) {
+    const Id last = std::ranges::max(graph_.roots);
+    if (ends_.of_roots.empty()) add(at(graph_.roots.front()), {scale_});
+    graph_.origin = {Phase::backward};
+    for (const auto& [root, number] : ends_.of_roots) {
+      const Expr y = at(graph_.roots[root]);
+      // The barrier keeps all that follows from it behind the forward pass.
+      add(y, {as_stored(make(graph_, {Op::input, {}, y.shape(), number}))});
+    }
+    for (Id id = last; id >= 0; --id) {
       if (terms_[id].empty() && pieces_[id].empty()) continue;
       const ir::Origin& origin = graph_[id].origin;
       graph_.origin = {Phase::backward, origin.layer,
@@ -133,7 +141,6 @@ class Backward {
   void accumulate(int64_t offset, Expr gradient) {
     if (gradient.node().op == Op::total && gradient.cols() > 1) {
       const Expr summed = gradient.in(0);
-      const auto total = [&](Expr x) { return make(graph_, {Op::total, {x.id}, {1, x.cols()}}); };
       if (summed.node().op == Op::concat) {
         for (const Id part : std::vector(summed.node().in)) {
           accumulate(offset, total(at(part)));
@@ -169,8 +176,13 @@ class Backward {
   void propagate(Expr y, const Term& d_y) {
     const ir::Node node = graph_[y.id];  // a copy, since adding nodes moves them
     if (ir::is_scalar(node.op)) return through_scalar(y, d_y);
+    if (node.op == Op::input) {
+      const Id d = whole(d_y, node.shape).id;
+      return graph_.roots.push_back(
+          graph_.add({Op::output, {d}, node.shape, ends_.of_inputs.at(node.a)}));
+    }
     const Expr x = y.in(0);
-    if (node.op == Op::row_sum) return add(x, d_y);
+    if (node.op == Op::row_sum || node.op == Op::total) return add(x, d_y);
 
     const Expr d = whole(d_y, y.shape());
     switch (node.op) {
@@ -283,6 +295,7 @@ class Backward {
 
   using Piece = std::pair<int64_t, Expr>;  // a slice's first column, and its gradient
 
+  const GradientEnds& ends_;
   ir::Graph graph_;
   std::map<Id, HeadParts> heads_;
   bool gives_out_dots_;
@@ -296,8 +309,9 @@ class Backward {
 
 }  // namespace
 
-ir::Graph differentiate(ExpandedLosses forward, double scale, bool gives_out_dots) {
-  return Backward(std::move(forward), scale, gives_out_dots).run();
+ir::Graph differentiate(ExpandedLosses forward, double scale, bool gives_out_dots,
+                        const GradientEnds& ends) {
+  return Backward(std::move(forward), scale, gives_out_dots, ends).run();
 }
 
 }  // namespace stoker

@@ -32,9 +32,17 @@ struct ExpandedLosses {
 // FP8 does most of the softmax in the matmul's body, which works only for training.
 ExpandedLosses expand_losses(const ir::Graph& graph, bool through_odds);
 
-// Appends the backward pass of `scale` times the sum of the first root. It ends in accumulate
-// nodes, which become roots.
-ir::Graph differentiate(ExpandedLosses forward, double scale, bool gives_out_dots);
+// The gradients that enter and leave a graph which is part of a larger model. Numbers are of inputs
+// and outputs.
+struct GradientEnds {
+  std::map<size_t, int64_t> of_roots;    // the input that holds each one's gradient
+  std::map<int64_t, int64_t> of_inputs;  // the output that takes each one's gradient
+};
+
+// Appends the backward pass of `scale` times the sum of the first root, unless `ends` gives the
+// roots' gradients. It ends in accumulate and output nodes, which become roots.
+ir::Graph differentiate(ExpandedLosses forward, double scale, bool gives_out_dots,
+                        const GradientEnds& ends = {});
 
 enum class Recompute : uint8_t {
   none,
