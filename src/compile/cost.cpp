@@ -17,7 +17,8 @@ double flops_of(const op::Matmul& op) {
 }
 
 double flops_of(const op::Attention& op) {
-  return 4 * static_cast<double>(op.out.size()) * mean_keys_seen(op.heads.length, op.window);
+  return static_cast<double>(op.out.rows) *
+         attention_flops(op.out.cols, op.heads.length, op.window);
 }
 
 // Five products for the forward pass's two, since the scores are computed again.

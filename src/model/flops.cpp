@@ -5,10 +5,11 @@
 
 namespace stoker {
 
-double mean_keys_seen(int64_t length, int64_t window) {
+double attention_flops(int64_t query_width, int64_t length, int64_t window) {
   const int64_t most = std::min(window, length - 1) + 1;
   const int64_t pairs = most * (most + 1) / 2 + (length - most) * most;
-  return static_cast<double>(pairs) / static_cast<double>(length);
+  const double mean_keys_seen = static_cast<double>(pairs) / static_cast<double>(length);
+  return 4 * static_cast<double>(query_width) * mean_keys_seen;
 }
 
 FlopCounts count_flops(const ir::Graph& forward, int64_t length) {
@@ -21,7 +22,7 @@ FlopCounts count_flops(const ir::Graph& forward, int64_t length) {
     if (node.op == ir::Op::matmul) weights += node.shape.cols * forward[node.in[0]].shape.cols;
     if (node.op == ir::Op::head_loss) weights += node.a * forward[node.in[0]].shape.cols;
     if (node.op != ir::Op::attention) continue;
-    product += 2 * static_cast<double>(node.shape.cols) * mean_keys_seen(length, node.b);
+    product += attention_flops(node.shape.cols, length, node.b) / 2;
     dense_product += 2 * node.shape.cols * std::min(node.b, length);
   }
   // Attention has two products forward and four backward, and one more to recompute the scores.

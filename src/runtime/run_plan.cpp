@@ -69,7 +69,7 @@ void count_compiled_flops(const ir::Graph& graph, int64_t length, FlopCounts& fl
     const ir::Node& node = graph[id];
     const bool is_repeated = node.origin.phase == Phase::recompute;
     if (live[id] && is_repeated && node.op == ir::Op::attention) {
-      repeated += 4 * static_cast<double>(node.shape.cols) * mean_keys_seen(length, node.b);
+      repeated += attention_flops(node.shape.cols, length, node.b);
     }
     if (!live[id] || node.op != ir::Op::matmul) continue;
     const bool is_weight = node.shape.rows != ir::kTokens;
