@@ -87,6 +87,15 @@ TEST_F(Kernels, Fp8CopiesAreRoundedScaledAndMultiplied) {
   EXPECT_MATCHES(product.out, 0.25 * true_product(op.layout, w[op.a], w[op.b]));
 }
 
+TEST_F(Kernels, TheLargestMagnitudeOfAnFp8CastKeepsANan) {
+  for (int64_t at = 0; at < 6; ++at) {
+    const Table x = tabulate(2, 3, [&](int64_t r, int64_t c) { return 3 * r + c == at ? NAN : 1; });
+    const Fp8Values fp8{w.blank(2, 3, DType::e4m3), {}, w.put({1, 2, {0.5, 0}})};
+    w.run(op::QuantizeGroup{{{w.put(x), fp8}}});
+    EXPECT_TRUE(std::isnan(w[fp8.scale].values[1])) << at;
+  }
+}
+
 TEST_F(Kernels, CrossEntropyIgnoresPaddingAndNegativeTargets) {
   for (const float cap : {0.0F, 3.0F}) {
     std::vector<int32_t> targets = w.random_tokens(kRows, kCols);

@@ -30,12 +30,16 @@ float cast_row(const float* from, int64_t row, int64_t cols, const Fp8Output& to
   const DType type = to.plain ? to.plain.dtype : to.transposed.dtype;
   float amax = 0;
   for (int64_t c = 0; c < cols; ++c) {
-    amax = std::max(amax, std::fabs(from[c]));
+    amax = larger_magnitude(amax, std::fabs(from[c]));
     const uint8_t code = float_to_fp8(from[c] / to.scale->scale, type);
     if (to.plain) to.plain.as<uint8_t>()[row * to.plain.pitch() + c] = code;
     if (to.transposed) to.transposed.as<uint8_t>()[c * to.transposed.pitch() + row] = code;
   }
   return amax;
+}
+
+void raise_amax(Fp8Scale& scale, std::span<const float> magnitudes) {
+  for (const float magnitude : magnitudes) scale.amax = larger_magnitude(scale.amax, magnitude);
 }
 
 Matrix widen(Context& cpu, Value operand, Value scale) {
@@ -65,8 +69,7 @@ void quantize(Context& cpu, Matrix x, const Fp8Values& fp8) {
   const Fp8Output to = cpu.tensors(fp8);
   auto* row_amax = cpu.scratch_array<float>(x.rows);
   cpu.for_each_row(x.rows, [&](int64_t r) { row_amax[r] = cast_row(x[r], r, x.cols, to); });
-  cpu.for_each_task(
-      1, [&](int64_t) { to.scale->amax = std::max(to.scale->amax, largest(row_amax, x.rows)); });
+  cpu.for_each_task(1, [&](int64_t) { raise_amax(*to.scale, {row_amax, row_amax + x.rows}); });
 }
 
 void run(Context& cpu, const op::QuantizeGroup& op) {

@@ -286,7 +286,7 @@ void Interpreter::drain(const Sink& sink, const BoundSink& bound, Rows values, S
         break;
       case Sink::Kind::cast: {
         float* amax = share();
-        *amax = std::max(*amax, cast_row(from, row, width, bound.fp8));
+        *amax = larger_magnitude(*amax, cast_row(from, row, width, bound.fp8));
         break;
       }
       case Sink::Kind::total:
@@ -311,9 +311,7 @@ void Interpreter::finish(const Context& cpu) const {
     const Matrix partial = bound.partial;
     cpu.for_each_range(partial.cols, kColumnsPerTask, [&](int64_t first, int64_t count) {
       if (kind == Sink::Kind::cast) {
-        bound.fp8.scale->amax =
-            std::max(bound.fp8.scale->amax, largest(partial.data, partial.rows));
-        return;
+        return raise_amax(*bound.fp8.scale, {partial.data, partial.data + partial.rows});
       }
       float* to = bound.to.as<float>() + first;
       if (kind == Sink::Kind::total) {
