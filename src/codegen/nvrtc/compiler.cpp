@@ -93,6 +93,7 @@ void compile_all(std::vector<Job*> jobs, const Nvrtc& nvrtc, const KernelCache& 
     }
   };
   run_on_threads(std::min<size_t>(jobs.size(), std::thread::hardware_concurrency()), work);
+  cache.prune();
   for (const Job* job : jobs) {
     if (job->error) std::rethrow_exception(job->error);
   }
@@ -124,6 +125,8 @@ std::vector<KernelBinary> compile_kernels(std::span<const KernelSource> sources)
   for (const Job* job : job_of_source) binaries.push_back(*job->binary);
   return binaries;
 }
+
+uint64_t compiler_identity() { return compiler_key(find_nvrtc()); }
 
 std::string kernel_cache_folder() { return join_path(cache_folder(), "kernels"); }
 

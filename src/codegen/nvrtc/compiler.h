@@ -26,6 +26,9 @@ struct KernelBinary {
 // to install NVRTC.
 std::vector<KernelBinary> compile_kernels(std::span<const KernelSource> sources);
 
+// Changes with NVRTC, its options and the embedded headers. Throws as compile_kernels does.
+uint64_t compiler_identity();
+
 std::string kernel_cache_folder();
 
 struct CompilerCheck {

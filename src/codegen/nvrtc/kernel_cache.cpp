@@ -1,5 +1,10 @@
 #include "codegen/nvrtc/kernel_cache.h"
 
+#include <fcntl.h>
+#include <fnmatch.h>
+#include <sys/stat.h>
+
+#include <algorithm>
 #include <cstdio>
 #include <cstring>
 #include <fstream>
@@ -62,6 +67,7 @@ std::string KernelCache::path_of(uint64_t key) const {
 std::optional<KernelBinary> KernelCache::load(uint64_t key) const {
   const std::string path = path_of(key);
   if (!is_regular_file(path)) return std::nullopt;
+  utimensat(AT_FDCWD, path.c_str(), nullptr, 0);  // for prune(), as access times are often not kept
   try {
     return decode(key, read_file(path, kLargestEntry));
   } catch (const InputError&) {
@@ -85,6 +91,34 @@ bool KernelCache::store(uint64_t key, const KernelBinary& binary) const {
   if (file && std::rename(partial.c_str(), path.c_str()) == 0) return true;
   std::remove(partial.c_str());
   return false;
+}
+
+void KernelCache::prune(int64_t most_bytes) const try {
+  constexpr int64_t kBlock = 4096;
+  struct Entry {
+    time_t used;
+    int64_t bytes;
+    std::string path;
+  };
+  std::vector<Entry> entries;
+  int64_t total = 0;
+  const std::string pattern = std::string(to_hex(0).size(), '?') + ".kernel*";  // partial ones too
+  for (const std::string& name : list_folder(folder_)) {
+    std::string path = join_path(folder_, name);
+    struct stat facts{};
+    if (fnmatch(pattern.c_str(), name.c_str(), 0) != 0 || lstat(path.c_str(), &facts) != 0)
+      continue;
+    entries.push_back({facts.st_mtime, round_up(facts.st_size, kBlock), std::move(path)});
+    total += entries.back().bytes;
+  }
+  if (total <= most_bytes) return;
+  std::ranges::sort(entries, {}, &Entry::used);
+  for (const Entry& entry : entries) {
+    if (total <= most_bytes / 4 * 3) break;
+    std::remove(entry.path.c_str());
+    total -= entry.bytes;
+  }
+} catch (const InputError&) {  // NOLINT(bugprone-empty-catch): no folder, so nothing to remove
 }
 
 }  // namespace stoker::codegen

@@ -21,6 +21,10 @@ class KernelCache {
   // Says whether the entry was written.
   bool store(uint64_t key, const KernelBinary& binary) const;
 
+  // If the entries take more than `most_bytes`, removes those that were used longest ago, until a
+  // quarter of that is free. Other files stay.
+  void prune(int64_t most_bytes = int64_t{512} << 20) const;
+
  private:
   std::string path_of(uint64_t key) const;
 
