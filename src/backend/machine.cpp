@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <fstream>
 
 namespace stoker {
 namespace {
@@ -77,6 +78,12 @@ std::string driver_obstacle(const GpuDriver& driver, const GpuBuild& build) {
 }
 
 }  // namespace
+
+std::string driver_release() {
+  std::string line;
+  std::getline(std::ifstream("/proc/driver/nvidia/version"), line);
+  return line;
+}
 
 std::string cuda_version_text(int32_t version) {
   return fmt::format("{}.{}", major_of(version), version % 1000 / 10);

@@ -46,6 +46,9 @@ std::string gpu_obstacle(int64_t index, const GpuDriver& driver = inspect_gpus()
                          const GpuBuild& build = this_build());
 std::string library_obstacle(const VendorLibrary& library, const GpuBuild& build);
 
+// The line in which Linux's driver names itself. Empty without one, as under WSL2.
+std::string driver_release();
+
 std::string cuda_version_text(int32_t version);
 
 }  // namespace stoker

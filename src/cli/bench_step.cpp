@@ -108,6 +108,7 @@ int bench_step(const BenchArguments& arguments) {
   JsonObject object = figures.json();
   object.add("preset", config.preset).add("device", runtime.device().name());
   add_plan_facts(runtime.plan(), runtime.target(), object);
+  runtime.add_choice_facts(object);
   std::puts(object.add("by_kernel", kernel_objects(result.kernels)).line().c_str());
   return 0;
 }

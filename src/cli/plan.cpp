@@ -6,6 +6,7 @@
 #include "cli/commands.h"
 #include "core/arithmetic.h"
 #include "core/error.h"
+#include "core/log.h"
 #include "ranks/placement.h"
 #include "report/plan_report.h"
 #include "report/scaling.h"
@@ -32,6 +33,9 @@ void print_plan(const PlanArguments& arguments, const Config& config, const RunP
                 const Target& target, const std::string& device) {
   const GpuCard* known = find_card(device);
   const auto card = known != nullptr ? std::optional(*known) : std::nullopt;
+  if (fp8_use(config, card) == Fp8Use::if_faster) {
+    note("this plan is in bf16. A run times a pass in FP8 too, and takes that if it is faster");
+  }
   if (arguments.ir) std::fputs(to_string(plan.ir).c_str(), stdout);
   if (arguments.source) {
     if (target.compute_type() == DType::f32)

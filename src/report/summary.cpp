@@ -35,6 +35,7 @@ void Summary::describe(const Runtime& runtime) {
     facts_.add("peak_bf16_tflops", peaks.bf16_tflops).add("peak_is_measured", peaks.measured);
   }
   add_plan_facts(runtime.plan(), runtime.target(), facts_);
+  runtime.add_choice_facts(facts_);
 }
 
 void Summary::measure_memory(const Runtime& runtime) {

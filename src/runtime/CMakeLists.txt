@@ -1,1 +1,1 @@
-stoker_library(runtime FOLDERS . USES stoker_backend stoker_ranks stoker_optim)
+stoker_library(runtime FOLDERS . check USES stoker_backend stoker_nvrtc stoker_ranks stoker_optim)

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 
 #include "config/settings.h"
@@ -15,6 +16,7 @@ namespace {
 
 constexpr const char* kStateKey = "stoker.checkpoint";
 constexpr const char* kConfigKey = "stoker.config";
+constexpr const char* kFp8Scale = "fp8_scale.";
 
 std::string state_json(const CheckpointNotes& notes) {
   return JsonObject()
@@ -68,7 +70,7 @@ CheckpointNotes read_notes(Metadata& metadata, const std::string& path) {
 }
 
 // A run may change its precision, and new scales settle within one step.
-bool may_be_missing(const StateTensor& tensor) { return tensor.name.starts_with("fp8_scale."); }
+bool may_be_missing(const StateTensor& tensor) { return tensor.name.starts_with(kFp8Scale); }
 
 int64_t host_memory_bytes() { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
 
@@ -108,6 +110,14 @@ std::optional<Checkpoint> Checkpoint::parse(std::string_view bytes, const std::s
   checkpoint.index_ = parse_safetensors(bytes, path);
   checkpoint.notes_ = read_notes(checkpoint.index_.metadata, path);
   return checkpoint;
+}
+
+FastestChoice Checkpoint::fastest_on_resume(const TrainConfig& now) const {
+  const Precision before = notes_.config.train.precision;
+  const bool allowed_fp8 = before == Precision::fastest || before == Precision::fp8;
+  if (now.fastest != FastestChoice::automatic || !allowed_fp8) return now.fastest;
+  const auto is_scale = [](const auto& entry) { return entry.first.starts_with(kFp8Scale); };
+  return std::ranges::any_of(index_.tensors, is_scale) ? FastestChoice::fp8 : FastestChoice::bf16;
 }
 
 void Checkpoint::restore(Engine& engine) const {

@@ -50,6 +50,9 @@ class Checkpoint {
   const std::string& path() const { return path_; }
   const CheckpointNotes& notes() const { return notes_; }
 
+  // A run goes on in the precision that `fastest` took for it, unless `now` names another.
+  FastestChoice fastest_on_resume(const TrainConfig& now) const;
+
   void restore(Engine& engine) const;
 
  private:

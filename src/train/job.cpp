@@ -116,7 +116,8 @@ Ending launch(const TrainJob& job, RunFolder& folder, Summary& summary,
   std::optional<Checkpoint> checkpoint = folder.take_checkpoint();
   const Config config = with_precision_kept(job.inputs, checkpoint);
   const bool pinned = checkpoint && config.train.deterministic;
-  const Config planned = pinned ? with_choices_pinned(config, checkpoint->notes()) : config;
+  Config planned = pinned ? with_choices_pinned(config, checkpoint->notes()) : config;
+  if (checkpoint) planned.train.fastest = checkpoint->fastest_on_resume(config.train);
   brief_followers(job, planned, checkpoint || job.inputs.branch);
   Runtime runtime(planned, Purpose::training, *job.ranks, data.has_conversations());
   summary.describe(runtime);

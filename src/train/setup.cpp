@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <set>
 
-#include "backend/machine.h"
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "core/log.h"
+#include "formats/json_view.h"
 #include "formats/vocabulary.h"
 #include "ranks/launch.h"
 #include "train/origin.h"
@@ -43,31 +43,17 @@ void check_precision(Precision precision, const std::optional<GpuCard>& card) {
   }
 }
 
-// FP8 has been measured to win only with the Hopper kernels, which hide its casts, and at this
-// width or more.
-bool trains_in_fp8(const Config& config, const std::optional<GpuCard>& card) {
+bool fastest_has_a_choice(const Config& config, const std::optional<GpuCard>& card) {
+  // In a narrower model, FP8's casts cost more than its matmuls save.
   constexpr int64_t kNarrowestWinner = 512;
-  if (config.train.precision != Precision::fastest) return config.train.precision == Precision::fp8;
-  return card && card->architecture == 90 && config.train.fuse &&
-         config.train.kernels == KernelChoice::automatic &&
-         config.model.width >= kNarrowestWinner &&
-         std::ranges::count(this_build().architectures, "90a") > 0;
+  return config.train.precision == Precision::fastest && card && card->has_fp8() &&
+         config.model.width >= kNarrowestWinner;
 }
 
 std::optional<Recompute> recompute_level(RecomputeChoice choice) {
   if (choice == RecomputeChoice::automatic) return std::nullopt;
   if (choice == RecomputeChoice::none) return Recompute::none;
   return choice == RecomputeChoice::layers ? Recompute::layers : Recompute::activations;
-}
-
-// Shards differ a little in size, so one rank may fit a pass that another does not.
-RunPlan plan_for_all_ranks(PlanRequest request, const Target& target, Ranks& ranks) {
-  RunPlan own = plan_run(request, target);
-  if (ranks.count() == 1) return own;
-  request.micro_batch = ranks.least(own.request.micro_batch);
-  request.recompute = static_cast<Recompute>(
-      ranks.most(static_cast<int64_t>(own.request.recompute.value_or(Recompute::none))));
-  return plan_run(request, target);
 }
 
 // The same shards must keep the meaning that they had when the run began.
@@ -87,6 +73,19 @@ void keep_runs_tokenizer(const Tokenizer& own, const std::string& data_path, Dat
 
 }  // namespace
 
+Fp8Use fp8_use(const Config& config, const std::optional<GpuCard>& card, const GpuBuild& build) {
+  const TrainConfig& train = config.train;
+  if (train.precision == Precision::fp8) return Fp8Use::yes;
+  if (!fastest_has_a_choice(config, card) || train.fastest == FastestChoice::bf16)
+    return Fp8Use::no;
+  // With the Hopper kernels, which hide its casts, FP8 has been measured to win by far.
+  const bool is_known_to_win = card->architecture == 90 && train.fuse &&
+                               train.kernels == KernelChoice::automatic &&
+                               std::ranges::count(build.architectures, "90a") > 0;
+  if (is_known_to_win || train.fastest == FastestChoice::fp8) return Fp8Use::yes;
+  return train.deterministic ? Fp8Use::no : Fp8Use::if_faster;
+}
+
 PlanRequest plan_request(const Config& config, Purpose purpose, const std::optional<GpuCard>& card,
                          int64_t free_bytes, int32_t ranks) {
   if (card && ranks > 1) free_bytes -= kNcclBytes;
@@ -101,7 +100,7 @@ PlanRequest plan_request(const Config& config, Purpose purpose, const std::optio
       .micro_batch = train.micro_batch,
       .recompute = recompute_level(train.recompute),
       .memory_bytes = memory_allowed(train.memory_gib, card.has_value(), free_bytes),
-      .fp8 = training && trains_in_fp8(config, card),
+      .fp8 = training && fp8_use(config, card) == Fp8Use::yes,
       .fp8_head = train.fp8_head,
       .fuse = train.fuse,
       .attention = train.attention,
@@ -120,9 +119,19 @@ PlannedDevice::PlannedDevice(const Config& config, Purpose purpose, Ranks& ranks
       plan_request(config, purpose, device->card(), ranks.least(free_bytes), ranks.count());
   request.rank = ranks.rank();
   request.conversations = conversations;
-  request.fp8 = ranks.least(request.fp8 ? 1 : 0) == 1;  // their cards may differ
-  target = &device->select_kernels(request.kernels());
-  plan = plan_for_all_ranks(request, *target, ranks);
+  const bool training = purpose == Purpose::training;
+  const Fp8Use own = training ? fp8_use(config, device->card()) : Fp8Use::no;
+  const auto use = static_cast<Fp8Use>(ranks.least(static_cast<int64_t>(own)));  // cards may differ
+  request.fp8 = use == Fp8Use::yes;
+  ChosenKernels chosen =
+      choose_kernels(*device, request,
+                     {.check = training && device->card() && config.train.check_kernels,
+                      .time_fp8 = use == Fp8Use::if_faster},
+                     ranks);
+  target = chosen.target;
+  plan = std::move(chosen.plan);
+  findings = std::move(chosen.findings);
+  chose_precision = fastest_has_a_choice(config, device->card());
 }
 
 Runtime::Runtime(const Config& config, Purpose purpose, Ranks& ranks, bool conversations)
@@ -131,6 +140,19 @@ Runtime::Runtime(const Config& config, Purpose purpose, Ranks& ranks, bool conve
       engine_(*planned_.device, std::move(planned_.plan), ranks) {
   peaks_.bf16_tflops *= ranks.count();
   peaks_.fp8_tflops *= ranks.count();
+}
+
+void Runtime::add_choice_facts(JsonObject& object) const {
+  if (planned_.chose_precision) object.add("fastest", plan().request.fp8 ? "fp8" : "bf16");
+  if (!device().card()) return;
+  const KernelFindings& findings = planned_.findings;
+  object.add("fp8_speedup", findings.fp8_speedup)
+      .add("kernel_check", JsonObject()
+                               .add("status", findings.check)
+                               .add("kernels", findings.kernels)
+                               .add("seconds", findings.seconds)
+                               .add("worst_share", findings.worst_share)
+                               .add("fallbacks", findings.fallbacks));
 }
 
 std::optional<int64_t> Runtime::bytes_taken() const {

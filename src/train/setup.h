@@ -4,9 +4,11 @@
 #include <optional>
 #include <string>
 
+#include "backend/machine.h"
 #include "config/settings.h"
 #include "data/dataset.h"
 #include "formats/stored_model.h"
+#include "runtime/check/kernel_choice.h"
 #include "runtime/engine.h"
 #include "runtime/throughput.h"
 
@@ -14,16 +16,22 @@
 namespace stoker {
 
 class Checkpoint;
+class JsonObject;
 
 enum class Purpose : uint8_t { training, evaluation };
 
-// For a card, or without one the CPU, that has `free_bytes` of memory. Throws InputError for a
-// precision that it lacks.
+// Whether a run trains in FP8, if its kernels pass their check. In rising order.
+enum class Fp8Use : uint8_t { no, if_faster, yes };
+Fp8Use fp8_use(const Config& config, const std::optional<GpuCard>& card,
+               const GpuBuild& build = this_build());
+
+// For a card, or without one the CPU, that has `free_bytes` of memory. It is in bf16 where only a
+// timing can tell. Throws InputError for a precision that the device lacks.
 PlanRequest plan_request(const Config& config, Purpose purpose, const std::optional<GpuCard>& card,
                          int64_t free_bytes, int32_t ranks = 1);
 
-// The device that a config names, with its kernels chosen and the run planned. It has allocated
-// nothing for the run.
+// The device that a config names, with its kernels chosen and checked, and the run planned. It
+// has allocated nothing for the run.
 struct PlannedDevice {
   PlannedDevice(const Config& config, Purpose purpose, Ranks& ranks = Ranks::alone(),
                 bool conversations = false);
@@ -32,6 +40,8 @@ struct PlannedDevice {
   int64_t free_bytes_at_start;
   const Target* target = nullptr;
   RunPlan plan;
+  KernelFindings findings;
+  bool chose_precision = false;  // train.precision=fastest could have taken FP8 or bf16
 };
 
 // A planned device with its engine.
@@ -46,6 +56,9 @@ class Runtime {
   const Device& device() const { return *planned_.device; }
   const Target& target() const { return *planned_.target; }
   const Peaks& peaks() const { return peaks_; }  // of all the ranks together
+
+  // What the start-up check found, and what train.precision=fastest took.
+  void add_choice_facts(JsonObject& object) const;
 
   // How much of a GPU's memory has gone since its context was made; nothing on the CPU.
   std::optional<int64_t> bytes_taken() const;

@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 
+#include "config/settings.h"
 #include "core/random.h"
 #include "core/scratch_folder.h"
 #include "formats/safetensors.h"
@@ -88,6 +89,28 @@ TEST(Safetensors, ADamagedHeaderNeverPointsOutsideTheFile) {
 TEST(Checkpoint, ANewerVersionIsRefusedAndNotTakenForDamage) {
   const std::string file = sealed_file({{"stoker.checkpoint", R"({"version": 2})"}});
   EXPECT_THAT(error_of([&] { Checkpoint::parse(file, "file"); }), HasSubstr("version 2"));
+}
+
+TEST(Checkpoint, AResumeKeepsWhatFastestTook) {
+  const auto kept = [](Precision before, const char* tensor, FastestChoice now = {}) {
+    Config config = Settings::from_arguments({"autoresearch"}).resolve();
+    config.train.precision = before;
+    Metadata metadata = Provenance{"model", "data"}.metadata();
+    metadata["stoker.config"] = to_toml(config);
+    metadata["stoker.checkpoint"] = R"({"version": 1, "step": 1, "skipped_steps": 0,
+        "training_seconds": 1, "total_seconds": 1, "device": "L40S", "micro_batch": 1,
+        "recompute": "none"})";
+    const ScratchFolder folder;
+    const std::vector<float> values = {1, 0};
+    write_safetensors(
+        folder / "file", std::vector<TensorShape>{{tensor, {2}}},
+        [&](size_t) { return std::span<const float>(values); }, metadata, Seal::checksum);
+    return Checkpoint::open(folder / "file").value().fastest_on_resume({.fastest = now});
+  };
+  EXPECT_EQ(kept(Precision::fastest, "fp8_scale.head.input"), FastestChoice::fp8);
+  EXPECT_EQ(kept(Precision::fastest, "head"), FastestChoice::bf16);
+  EXPECT_EQ(kept(Precision::fastest, "head", FastestChoice::fp8), FastestChoice::fp8);
+  EXPECT_EQ(kept(Precision::bf16, "head"), FastestChoice::automatic);  // it has made no choice yet
 }
 
 TEST(Metrics, AResumeKeepsOnlyWhatItWillNotRepeat) {

@@ -1,11 +1,14 @@
 #include "backend/cuda/cuda_device.h"
 
+#include <algorithm>
 #include <list>
 
 #include "backend/cuda/attention_trial.h"
 #include "backend/cuda/cuda_program.h"
 #include "backend/cuda/nccl_collective.h"
+#include "backend/machine.h"
 #include "core/arithmetic.h"
+#include "core/checksum.h"
 #include "core/error.h"
 #include "core/random.h"
 #include "kernels/device_buffer.h"
@@ -49,9 +52,27 @@ class CudaDevice final : public Device {
     return static_cast<int64_t>(free);
   }
 
+  std::string fingerprint() const override {
+    int index = 0, driver = 0;
+    cudaDeviceProp properties{};
+    check(cudaGetDevice(&index), "finding the current GPU");
+    check(cudaGetDeviceProperties(&properties, index), "reading the card's properties");
+    check(cudaDriverGetVersion(&driver), "asking for the driver's version");
+    return fmt::format("{} {} {} {} {} {}", card_.name,
+                       checksum(properties.uuid.bytes, sizeof(properties.uuid.bytes)), driver,
+                       driver_release(), cublas_.version(), codegen::compiler_identity());
+  }
+
   const Target& select_kernels(const KernelRequest& request) override {
+    if (const auto known = std::ranges::find(selections_, request, &Selection::request);
+        known != selections_.end()) {
+      selections_.splice(selections_.end(), selections_, known);
+      return known->target;
+    }
+    cudaGetLastError();  // of a launch that an earlier selection failed
     const GpuCard card = as_requested(card_, request);
-    selections_.push_back({{card, select_attention(card_, request), request.deterministic},
+    selections_.push_back({request,
+                           {card, select_attention(card_, request), request.deterministic},
                            {card, cublas_.version(), request}});
     return selections_.back().target;
   }
@@ -133,6 +154,7 @@ class CudaDevice final : public Device {
 
  private:
   struct Selection {
+    KernelRequest request;
     CudaTarget target;
     MatmulLauncher matmul;
   };

@@ -1,10 +1,12 @@
 #include <gmock/gmock.h>
 
+#include "compile/cost.h"
 #include "engine/ideas_by_name.h"
 #include "engine/random_models.h"
 #include "engine/runs.h"
 #include "gpu/engine/lockstep.h"
 #include "gpu/engine/on_gpu.h"
+#include "runtime/check/rehearsal.h"
 
 namespace stoker::testing {
 namespace {
@@ -21,6 +23,15 @@ std::string name_of(Path path) {
 const auto kPaths = ::testing::Values(Path::bf16, Path::fp8, Path::portable_bf16,
                                       Path::portable_fp8, Path::deterministic_fp8);
 
+void expect_no_false_alarm(Device& gpu, const PlanRequest& request) {
+  const std::vector<KernelVerdict> verdicts =
+      check_kernels(gpu, plan_run(request, gpu.select_kernels(request.kernels())));
+  const KernelVerdict worst = std::ranges::max(verdicts, {}, &KernelVerdict::share);
+  ASSERT_EQ(verdicts.back().fault, "") << (worst.node ? describe(*worst.node) : "");
+  std::printf("start-up check: %zu kernels; at most %.2f of what is allowed, in %s\n",
+              verdicts.size(), worst.share, describe(worst.node.value()).c_str());
+}
+
 template <typename Case>
 class EachKernel : public OnGpu, public ::testing::WithParamInterface<std::tuple<Case, Path>> {
  protected:
@@ -31,6 +42,7 @@ class EachKernel : public OnGpu, public ::testing::WithParamInterface<std::tuple
     request.deterministic = path == Path::deterministic_fp8;
     if (request.fp8 && !gpu->card()->has_fp8()) GTEST_SKIP() << "this card has no FP8";
     EXPECT_THAT(faults_in_lockstep(*gpu, request), IsEmpty());
+    expect_no_false_alarm(*gpu, request);
   }
 };
 

@@ -1,0 +1,1 @@
+stoker_test(check USES stoker_train)
