@@ -224,3 +224,43 @@ def test_a_sweep_in_format_1_goes_on_in_the_precision_that_it_began_in(tmp_path)
         (settings,) = runner.started
         assert (settings["train.precision"], settings["train.fp8_head"]) == ("auto", False)
     assert tomllib.loads((tmp_path / "best.toml").read_text())["train"]["precision"] == "auto"
+
+
+class CloseCallRunner(FormulaRunner):
+    """On its card, a timing finds FP8 faster every other time."""
+
+    def poll(self):
+        (trial,) = super().poll()
+        timed = "fp8" if len(self.running) % 2 else "bf16"
+        trial.summary["fastest"] = self.settings[trial.name].get("train.fastest", timed)
+        return [trial]
+
+
+@pytest.mark.parametrize("slots", [1, 4])
+def test_trials_share_the_precision_that_the_first_one_chose(tmp_path, slots):
+    runner = CloseCallRunner(by_offset, slots)
+    assert statuses(sweep(tmp_path, OFFSETS, runner)) == OFFSET_STATUSES
+    record = load_record(tmp_path)
+    assert {trial.summary["fastest"] for trial in record.finished} == {record.fastest}
+    assert [each.get("train.fastest") for each in runner.started[slots:]] == [record.fastest] * (
+        len(runner.started) - slots
+    )
+    assert any(trial.restarts for trial in record.finished) == (slots > 1)
+
+
+def test_a_candidate_may_name_its_own_choice_of_precision(tmp_path):
+    sweep(tmp_path, '[grid]\ntrain.fastest = ["fp8"]\n', CloseCallRunner(by_offset))
+    record = load_record(tmp_path)
+    assert record.fastest == "bf16"
+    assert record.trials_of(record.candidates[1])[0].summary["fastest"] == "fp8"
+
+
+def test_a_sweep_that_ran_in_bf16_before_any_timing_stays_in_it(tmp_path):
+    sweep(tmp_path, OFFSETS)
+    contents = json.loads((tmp_path / "sweep.json").read_text())
+    del contents["fastest"]
+    for trial in contents["trials"].values():
+        trial["summary"]["precision"] = "bf16"
+    (tmp_path / "sweep.json").write_text(json.dumps(contents))
+    record = load_record(tmp_path)
+    assert record.trial_settings(record.candidates[0], 0)["train.fastest"] == "bf16"

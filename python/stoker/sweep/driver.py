@@ -12,7 +12,7 @@ from stoker.runs import figure
 from stoker.sweep.combine import next_combination
 from stoker.sweep.judge import Standings, Status, Verdict, judge
 from stoker.sweep.origin import builds, mismatch
-from stoker.sweep.record import Record, State, Trial, trial_folder
+from stoker.sweep.record import FASTEST_KEY, Record, State, Trial, trial_folder
 from stoker.sweep.results import write_results
 from stoker.sweep.runner import Runner
 from stoker.sweep.spec import Candidate, Mode, Spec
@@ -35,6 +35,7 @@ class Sweep:
         self._change = change
         self._builds = builds(record)
         self._started_a_trial = False
+        self._free_to_choose: set[str] = set()  # trials that began with no precision to share
         self._spec = spec
         self._record = record
         self._folder = folder
@@ -84,6 +85,12 @@ class Sweep:
             for trial in ended:
                 if signals and trial.failed:  # a shutdown signals the sweep and its trials at once
                     trial.retry()
+                elif self._chose_another_precision(trial):
+                    note(
+                        f"  trial {trial.name} runs again, in {self._record.fastest} like the rest"
+                    )
+                    trial.set_aside("it chose another precision", self._folder)
+                    trial.retry()
                 else:
                     self._announce_trial(trial)
             if ended or time.monotonic() - self._saved > _SAVE_EVERY_SECONDS:
@@ -95,6 +102,14 @@ class Sweep:
             if ended:
                 return True
         return False
+
+    def _chose_another_precision(self, trial: Trial) -> bool:
+        """The first trial to end with a choice makes it for all, also for those beside it."""
+        if trial.name not in self._free_to_choose or "fastest" not in trial.summary:
+            return False
+        self._free_to_choose.remove(trial.name)
+        self._record.fastest = self._record.fastest or trial.summary["fastest"]
+        return bool(trial.summary["fastest"] != self._record.fastest)
 
     def _start_next(self) -> bool:
         """Starts or rejects one trial. Returns False if there is none to start just now."""
@@ -125,6 +140,8 @@ class Sweep:
         self._save()
         if refusal is None:
             self._started_a_trial = True
+            if FASTEST_KEY not in settings:
+                self._free_to_choose.add(name)
             self._runner.start(trial, settings, trial_folder(self._folder, trial))
         return True
 

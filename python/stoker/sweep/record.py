@@ -15,6 +15,7 @@ from stoker.settings import PRICE_KEY, SEED_KEY, Settings, fingerprint, overridd
 from stoker.sweep.spec import Candidate, Mode, Noise, Source
 
 RECORD_FILE = "sweep.json"
+FASTEST_KEY = "train.fastest"
 _FORMAT = 3
 # Format 1's trials ran with these defaults, and new trials must be comparable with them.
 _FORMAT_1_DEFAULTS: Settings = {"train.precision": "auto", "train.fp8_head": False}
@@ -91,6 +92,8 @@ class Record:
     kept_defaults: dict[str, Settings] = field(default_factory=dict)
     mode: Mode = Mode.COMPARE
     origin: Origin | None = None
+    # What `train.precision=fastest` took in the first trial that had a choice.
+    fastest: str | None = None
 
     def proposal(self, candidate: Candidate) -> str:
         """Equal for two candidates that ask the same question."""
@@ -109,7 +112,8 @@ class Record:
         assert isinstance(first_seed, int)
         seed: Settings = {SEED_KEY: first_seed + repeat}
         changes = seed | candidate.changes if repeat == 0 else candidate.changes | seed
-        return self.settings_with(changes)
+        shared: Settings = {} if self.fastest is None else {FASTEST_KEY: self.fastest}
+        return shared | self.settings_with(changes)
 
     def settings_with(self, changes: Settings) -> Settings:
         settings = overridden(self.base, changes)
@@ -169,6 +173,9 @@ def load_record(folder: Path) -> Record:
             name: Trial(**fields | {"state": State(fields["state"])})
             for name, fields in contents["trials"].items()
         }
+        # Earlier trials had no timing, and new ones must not gain FP8 over them.
+        precisions = {trial.summary.get("precision") for trial in contents["trials"].values()}
+        contents.setdefault("fastest", "bf16" if precisions - {None} == {"bf16"} else None)
         return Record(**contents)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged ({error!r}); restore it or use a new --out") from error
