@@ -1,22 +1,34 @@
 #include <fmt/core.h>
+#include <sys/utsname.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <memory>
 
 #include "backend/attention_choice.h"
+#include "backend/cpu/host.h"
 #include "backend/gpu_tools.h"
 #include "cli/commands.h"
+#include "cli/doctor_trials.h"
 #include "codegen/nvrtc/compiler.h"
 #include "core/arithmetic.h"
+#include "core/build_id.h"
+#include "core/files.h"
 #include "core/json.h"
+#include "core/log.h"
 #include "core/version.h"
 
 namespace stoker::cli {
 namespace {
 
+constexpr int kReportFormat = 1;
+constexpr const char* kReportFile = "stoker-doctor.json";
+
 struct DoctorOptions {
   std::optional<std::string> gpu;
   bool json = false;
+  bool full = false;
+  std::optional<std::string> out;
 };
 
 Json or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
@@ -80,6 +92,7 @@ void examine_compiler(const std::vector<GpuCard>& cards, Json& report) {
 void examine_machine(Json& report) {
   const GpuDriver driver = inspect_gpus();
   report["driver"] = {{"cuda", version_or_null(driver.cuda_version)},
+                      {"release", or_null(driver_release())},
                       {"wsl", driver.wsl},
                       {"problem", or_null(driver.cards.empty() ? gpu_obstacle(0, driver) : "")}};
   for (const VendorLibrary& library : inspect_libraries()) {
@@ -171,6 +184,50 @@ void print_report(const Json& report) {
   for (const Json& card : report["gpus"]) print_card(card);
 }
 
+std::string json_text(const Json& report) {
+  return report.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+bool is_full_report(std::string_view contents) {
+  const Json report = Json::parse(contents, nullptr, false);
+  return report.contains("trials") && report.contains("libraries");
+}
+
+// The file is whole after each trial, in case the next one takes the machine down.
+void add_trials(Json& report, const std::string& path) {
+  utsname system{};
+  uname(&system);
+  report["format"] = kReportFormat;
+  report["build"]["id"] = build_id();
+  report["system"] = {{"kernel", system.release}, {"processor", cpu::processor_name()}};
+  report["trials"] = Json::array();
+  make_folder(parent_folder(path));
+  write_file(path, json_text(report));
+  run_trials(report["gpus"], [&](const Json& trial) {
+    report["trials"].push_back(trial);
+    write_file(path, json_text(report));
+    note("{}\n  {}", text(trial["command"]), outcome_of(trial));
+  });
+  note("wrote {}; attach it to your report", path);
+}
+
+int doctor(const DoctorOptions& options) {
+  if (options.full && options.gpu) {
+    fail_input("--full runs on this machine's own cards; leave out --gpu");
+  }
+  if (options.out && !options.full)
+    fail_input("--out names the file that --full writes; add --full");
+  const std::string path = options.out.value_or(kReportFile);
+  if (options.full) require_replaceable(path, is_full_report, "a report of doctor", "--out");
+
+  Json report = examine(options);
+  if (!options.json) print_report(report);
+  std::fflush(stdout);
+  if (options.full) add_trials(report, path);
+  if (options.json) fmt::print("{}", json_text(report));
+  return 0;
+}
+
 }  // namespace
 
 void add_doctor(Command root) {
@@ -179,15 +236,10 @@ void add_doctor(Command root) {
       root.subcommand("doctor", "Check the card, driver, libraries and attention kernels");
   command.option("--gpu", options->gpu, "Say what this build would do on a card, such as l40s");
   command.flag("--json", options->json, "Print one JSON object");
-  command.on_run([options] {
-    const Json report = examine(*options);
-    if (options->json) {
-      fmt::print("{}\n", report.dump(2, ' ', false, Json::error_handler_t::replace));
-    } else {
-      print_report(report);
-    }
-    return 0;
-  });
+  command.flag("--full", options->full,
+               "Also check and time every kind of kernel, and write a file to attach to a report");
+  command.option("--out", options->out, fmt::format("That file ({})", kReportFile));
+  command.on_run([options] { return doctor(*options); });
 }
 
 }  // namespace stoker::cli

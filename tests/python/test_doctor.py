@@ -90,3 +90,24 @@ def test_bench_attention_times_every_working_kernel(stoker):
     assert [row["kernel"] for row in rows] == [k["name"] for k in cards[0]["kernels"] if k["works"]]
     assert all(row["shape"] == "gpt2" for row in rows)
     assert all(0 < row["forward_ms"] < row["backward_ms"] for row in rows)
+
+
+def test_full_writes_one_file_with_each_trial(stoker, tmp_path):
+    path = tmp_path / "new folder" / "report.json"
+    assert str(path) in stoker("doctor", "--full", "--out", path, env=NO_GPU).stderr
+    report = json.loads(path.read_text())
+    assert report.items() >= (doctor(stoker, env=NO_GPU) | {"build": report["build"]}).items()
+    (trial,) = report["trials"]
+    assert trial["command"].startswith("stoker bench step tiny")
+    assert trial["problem"] is None
+    assert trial["results"][0]["step_ms"] > 0
+    assert [each.name for each in path.parent.iterdir()] == [path.name]
+
+
+def test_full_replaces_no_other_file_and_needs_the_real_card(stoker, tmp_path):
+    path = tmp_path / "notes.json"
+    path.write_text('{"mine": 1}')
+    assert "--out" in stoker("doctor", "--full", "--out", path, status=2).stderr
+    assert path.read_text() == '{"mine": 1}'
+    assert "leave out --gpu" in stoker("doctor", "--full", "--gpu", "l4", status=2).stderr
+    assert "add --full" in stoker("doctor", "--out", path, status=2).stderr
