@@ -1,1 +1,1 @@
-stoker_library(compile FOLDERS . passes partition USES stoker_ir stoker_model)
+stoker_library(compile FOLDERS . call passes partition USES stoker_ir stoker_model)

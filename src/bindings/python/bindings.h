@@ -14,6 +14,8 @@ namespace stoker::python {
 
 namespace nb = nanobind;
 
+void add_calls(nb::module_& module);
+void add_graph(nb::module_& module);
 void add_data(nb::module_& module);
 void add_model(nb::module_& module);
 void add_training(nb::module_& module);

@@ -49,6 +49,8 @@ NB_MODULE(_native, module) {
   module.def("use_python", [](std::string interpreter, std::string binary) {
     stoker::python_setup() = {std::move(interpreter), std::move(binary)};
   });
+  stoker::python::add_graph(module);
+  stoker::python::add_calls(module);
   stoker::python::add_data(module);
   stoker::python::add_model(module);
   stoker::python::add_training(module);

@@ -46,6 +46,53 @@ Lifetime span_of(const Graph& graph, const std::vector<std::optional<Lifetime>>&
   return span;
 }
 
+bool overlap(Value x, Value y) {
+  const auto first = [](Value value) { return value.offset * size_of(value.dtype); };
+  const auto end = [&](Value value) {
+    return first(value) + ((value.rows - 1) * value.pitch() + value.cols) * size_of(value.dtype);
+  };
+  return x.buffer == y.buffer && first(x) < end(y) && first(y) < end(x);
+}
+
+// Whether two nodes give the same results in either order. Gradients are only ever added to.
+bool commute(Node one, Node other) {
+  const Operands first = operands_of(one.op), second = operands_of(other.op);
+  for (Value* x : first.all()) {
+    for (Value* y : second.all()) {
+      const bool both_read =
+          std::ranges::count(first.reads, x) > 0 && std::ranges::count(second.reads, y) > 0;
+      if (!both_read && !x->is_in(Region::gradients) && overlap(*x, *y)) return false;
+    }
+  }
+  return true;
+}
+
+// A span's nodes in another order, in which those that need all the tokens at once stand outside
+// it.
+struct Reordered {
+  std::vector<Node> before, within, after;
+};
+
+// Such a node, like the division that ends a mean, goes before the span if it can. Otherwise it
+// goes after it, with all that depends on it.
+Reordered reordered(const Graph& graph, Lifetime span, int64_t tokens) {
+  Reordered order;
+  for (size_t index = span.first; index <= span.last; ++index) {
+    const Node& node = graph.nodes[index];
+    const auto passes = [&](const std::vector<Node>& nodes) {
+      return std::ranges::all_of(nodes, [&](const Node& other) { return commute(node, other); });
+    };
+    if (!passes(order.after)) {
+      order.after.push_back(node);
+    } else if (works_by_token(graph, node.op, tokens)) {
+      order.within.push_back(node);
+    } else {
+      (passes(order.within) ? order.before : order.after).push_back(node);
+    }
+  }
+  return order;
+}
+
 // Points the ops of one chunk at their tokens. What lives only within the span becomes that small.
 class Chunk {
  public:
@@ -97,15 +144,19 @@ void chunk_losses(Graph& schedule, const Target& target) {
     const int64_t rows = logits ? target.loss_chunk_rows(logits.cols) : 0;
     if (logits.rows <= rows) continue;
 
-    const std::vector<std::optional<Lifetime>> lives = lifetimes(schedule);
-    const Lifetime span = span_of(schedule, lives, logits);
+    const Lifetime whole = span_of(schedule, lifetimes(schedule), logits);
+    const auto [before, within, after] = reordered(schedule, whole, logits.rows);
+    Graph arranged = schedule;
+    auto next = arranged.nodes.begin() + static_cast<ptrdiff_t>(whole.first);
+    for (const auto* part : {&before, &within, &after}) next = std::ranges::copy(*part, next).out;
+    const std::vector<std::optional<Lifetime>> lives = lifetimes(arranged);
+    const Lifetime span{whole.first + before.size(), whole.last - after.size()};
+    const Lifetime needed = span_of(arranged, lives, logits);
+    if (needed.first < span.first || needed.last > span.last) continue;
+
+    schedule = std::move(arranged);
     const auto first = schedule.nodes.begin() + static_cast<ptrdiff_t>(span.first);
     const auto end = schedule.nodes.begin() + static_cast<ptrdiff_t>(span.last + 1);
-    const auto is_whole = [&](const Node& node) {
-      return !works_by_token(schedule, node.op, logits.rows);
-    };
-    if (std::any_of(first, end, is_whole)) continue;
-
     std::vector<Node> chunks;
     for (int64_t row = 0; row < logits.rows; row += rows) {
       Chunk chunk(schedule, lives, span, row, std::min(rows, logits.rows - row));
