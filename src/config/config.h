@@ -65,6 +65,8 @@ struct EvalConfig {
   int64_t every_steps = 0;
   bool at_start = false;
   int64_t tokens = 0;
+  int64_t core_every_steps = 2000;
+  int64_t core_questions = 500;
 };
 
 struct CheckpointConfig {

@@ -65,7 +65,7 @@ void derive_shape(const Settings& settings, int64_t heads_per_kv_head, ModelConf
     // weights.
     model.hidden = model.has_gated_mlp() ? round_up(8 * model.width / 3, 128) : 4 * model.width;
   }
-  if (!settings.has("model.window")) model.window = model.context / 2;
+  if (!settings.has("model.window") && model.window == 0) model.window = model.context / 2;
   if (!settings.has("model.gate_channels")) {
     model.gate_channels = std::min(model.gate_channels, model.width);
   }
@@ -186,6 +186,7 @@ Config Settings::resolve(const ConfigDefaults& defaults) const {
   const std::vector<Key> keys = keys_of(config);
   for (const auto& [name, value] : values_) find_key(keys, name).set(value);
 
+  if (!defaults.model && preset.derive_shape) preset.derive_shape(*this, defaults, config);
   if (!defaults.model) derive_shape(*this, preset.heads_per_kv_head, config.model);
   // A window that no layer used would be ignored in silence.
   if (has("model.window") && !has("model.window_pattern") && config.model.window_pattern == "L") {
@@ -194,6 +195,7 @@ Config Settings::resolve(const ConfigDefaults& defaults) const {
   if (config.optim.schedule == ScheduleKind::wsd && !was_wsd && !has("optim.warmdown")) {
     config.optim.warmdown = 0.2;
   }
+  if (!recipe && preset.derive_recipe) preset.derive_recipe(*this, defaults, config);
   derive_batch(*this, config);
   validate(config);
   return config;

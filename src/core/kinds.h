@@ -51,10 +51,15 @@ struct UpdateSettings {
 };
 
 struct MuonRule {
-  float rate = 0;          // before the factor sqrt(max(1, rows / cols))
-  float beta2 = 0;         // of the row or column variances
-  int32_t iterations = 0;  // how many of kPolarExpress to apply
+  float rate = 0;             // before the factor sqrt(max(1, rows / cols))
+  float beta2 = 0;            // of the row or column variances
+  int32_t iterations = 0;     // how many of kPolarExpress to apply
+  float norm_margin = 1.02F;  // the iterations start from X over this many times its norm
+  bool balance_rows = false;  // before them, every row gets the same norm
+  bool fixed_norm = false;    // after them, X gets the norm of an orthogonal matrix
 };
+
+inline constexpr float kLeastMuonNorm = 1e-6F;  // keeps a zero gradient from dividing by zero
 
 // Each row (a, b, c) is one step X = aX + (bA + cA^2)X, with A = XX^T, towards an orthogonal X.
 // From "The Polar Express" (Amsel et al., 2025).

@@ -53,6 +53,10 @@ std::string export_model(const StoredModel& model, const std::string& format,
     fail_input("{} has its own model code, which --to {} cannot hold; use --to safetensors",
                model.source, kind);
   }
+  if (kind == "hf" && model.shape().family != Family::decoder) {
+    fail_input("{} has a model.family that --to hf cannot hold; use --to safetensors",
+               model.source);
+  }
   if (kind == "llmc") {
     std::string path = file_for(out, "model.bin");
     require_replaceable(path, is_llmc_model, "an llm.c model", "--out");

@@ -5,6 +5,7 @@
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "model/decoder.h"
+#include "model/nanochat.h"
 
 namespace stoker {
 namespace {
@@ -21,7 +22,14 @@ Expr input(ir::Graph& graph, ModelInput number, const char* name, int64_t limit 
 }  // namespace
 
 TracedModel trace(const ModelConfig& config) {
-  return config.definition != nullptr ? config.definition(config) : define<Decoder>(config);
+  if (config.definition != nullptr) return config.definition(config);
+  switch (config.family) {
+    case Family::nanochat:
+      return define<Nanochat>(config);
+    case Family::decoder:
+      break;
+  }
+  return define<Decoder>(config);
 }
 
 ModelBuilder::ModelBuilder(const ModelConfig& model)

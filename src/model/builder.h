@@ -29,6 +29,11 @@ TracedModel trace(const ModelConfig& config);
 inline Init constant_init(double value) { return {Init::Kind::constant, value}; }
 inline Init normal_init(double deviation) { return {Init::Kind::normal, deviation}; }
 inline Init uniform_init(double bound) { return {Init::Kind::uniform, bound}; }
+inline Init uniform_init(double low, double high) {
+  return {Init::Kind::uniform, (high - low) / 2, (high + low) / 2};
+}
+// Evenly spaced, from the first element to the last.
+inline Init ramp_init(double first, double last) { return {Init::Kind::ramp, last - first, first}; }
 
 // The base of every model: it has the inputs, and declares parameters. Inside a layer their names
 // get the prefix "layers.N.". A name that is declared again gives the same parameter.

@@ -9,10 +9,7 @@ namespace stoker {
 
 // The GPU's kernels move 16 bytes at a time.
 void validate_for_gpu(const ModelConfig& model) {
-  for (const auto& [key, size] :
-       {std::pair{"width", model.width},
-        {"hidden", model.hidden},
-        {"gate_channels", model.value_embeddings ? model.gate_channels : 0}}) {
+  for (const auto& [key, size] : {std::pair{"width", model.width}, {"hidden", model.hidden}}) {
     if (size % 8 == 0) continue;
     fail_input("model.{} is {}, but a GPU needs a multiple of 8; try {}, or train.device=cpu", key,
                size, round_up(size, 8));

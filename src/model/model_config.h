@@ -36,6 +36,9 @@ enum class InitKind : uint8_t {
   uniform,  // uniform by fan-in, with those projections zero
 };
 
+// The models that are built in. Each is the Decoder, or derives from it.
+enum class Family : uint8_t { decoder, nanochat };
+
 struct CapturedModel;
 struct ModelConfig;
 struct TracedModel;
@@ -86,7 +89,7 @@ struct ModelConfig {
   double residual_scale_init = 1;
   double embed_scale_init = 0.1;
 
-  ModelDefinition definition = nullptr;           // has no key. Null: the Decoder as it is
+  ModelDefinition definition = nullptr;           // has no key. Null: the family's
   std::shared_ptr<const CapturedModel> captured;  // nor has this: a model from PyTorch, as IR
 
   bool full_last_layer = true;    // whatever window_pattern says
@@ -95,6 +98,7 @@ struct ModelConfig {
   double attention_scale = 0;     // multiplies the scores; 0: 1 / sqrt(head_size)
   bool branch_norm = false;       // a norm follows attention and the MLP too
   bool scaled_embed = false;      // the embedding is multiplied by sqrt(width)
+  Family family = Family::decoder;
 
   bool operator==(const ModelConfig&) const = default;
 

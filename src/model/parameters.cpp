@@ -34,20 +34,26 @@ int64_t Parameters::padded_end(const Parameter& parameter) const {
 
 void initialize(const Parameter& parameter, uint64_t seed, std::span<float> values) {
   const auto amount = static_cast<float>(parameter.init.amount);
+  const auto offset = static_cast<float>(parameter.init.offset);
+  const int64_t size = std::ssize(values);
   if (parameter.init.kind == Init::Kind::constant) {
-    std::ranges::fill(values, amount);
+    std::ranges::fill(values, offset + amount);
+    return;
+  }
+  if (parameter.init.kind == Init::Kind::ramp) {
+    const float slope = amount / static_cast<float>(std::max<int64_t>(size - 1, 1));
+    for (int64_t at = 0; at < size; ++at) values[at] = offset + slope * static_cast<float>(at);
     return;
   }
   // A stream for each block, so that threads cannot change the numbers.
   constexpr int64_t kBlock = 1 << 16;
-  const int64_t size = std::ssize(values);
 #pragma omp parallel for if (size > 4 * kBlock)
   for (int64_t first = 0; first < size; first += kBlock) {
     Random random(seed, parameter.name + "@" + std::to_string(first));
     for (float& value : values.subspan(first, std::min(kBlock, size - first))) {
-      value = parameter.init.kind == Init::Kind::normal
-                  ? amount * random.normal()
-                  : amount * static_cast<float>(2 * random.uniform() - 1);
+      value = offset + amount * (parameter.init.kind == Init::Kind::normal
+                                     ? random.normal()
+                                     : static_cast<float>(2 * random.uniform() - 1));
     }
   }
 }

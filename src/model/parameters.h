@@ -12,9 +12,10 @@ namespace stoker {
 enum class Role : uint8_t { embedding, head, matrix, vector, residual_scale, embed_scale };
 
 struct Init {
-  enum class Kind : uint8_t { constant, normal, uniform };
+  enum class Kind : uint8_t { constant, normal, uniform, ramp };
   Kind kind = Kind::constant;
-  double amount = 0;  // the constant, the standard deviation or the bound
+  double amount = 0;  // the constant, the standard deviation, the bound or the ramp's rise
+  double offset = 0;  // added to every value
 };
 
 // A tensor as files and optimizers know it: unpadded, and apart from those it is packed with.

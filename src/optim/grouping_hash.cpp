@@ -9,14 +9,19 @@
 namespace stoker {
 
 std::string grouping_hash(const OptimConfig& config, const ModelConfig& model) {
-  if (config.grouping == nullptr) return "";
+  if (config.grouping == nullptr && model.family == Family::decoder) return "";
+  const Grouping grouping = config.grouping != nullptr ? config.grouping : preset_group;
   const TracedModel traced = trace(model);
   Checksum sum;
   for (const Parameter& parameter : traced.parameters.list()) {
-    const ParameterGroup group = config.grouping(parameter, config, model);
+    const ParameterGroup group = grouping(parameter, config, model);
     if (group.muon) {
-      const auto& [rate, beta2, iterations] = *group.muon;
-      sum.add(fmt::format("muon {} {} {}\n", rate, beta2, iterations));
+      const MuonRule& muon = *group.muon;
+      sum.add(fmt::format("muon {} {} {}\n", muon.rate, muon.beta2, muon.iterations));
+      // Stored hashes know only the three numbers above.
+      if (muon.balance_rows || muon.fixed_norm || muon.norm_margin != MuonRule{}.norm_margin) {
+        sum.add(fmt::format("{} {} {}\n", muon.norm_margin, muon.balance_rows, muon.fixed_norm));
+      }
     } else if (group.rule) {
       Update update(1);
       if (group.schedule) update.schedule = group.schedule(update.progress);

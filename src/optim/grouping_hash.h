@@ -7,7 +7,7 @@
 
 namespace stoker {
 
-// Sixteen hex digits that name what OptimConfig::grouping does to each parameter. Without one it is
+// Sixteen hex digits that name what the groups do to each parameter. For the Decoder's own it is
 // empty, as the config's keys then say everything.
 std::string grouping_hash(const OptimConfig& config, const ModelConfig& model);
 

@@ -17,6 +17,8 @@ enum class ScheduleKind : uint8_t {
   trapezoid,  // holds, then falls linearly over the last `warmdown` of the budget
 };
 
+enum class DecaySchedule : uint8_t { linear, cosine };
+
 struct ModelConfig;
 struct OptimConfig;
 struct Parameter;
@@ -55,6 +57,13 @@ struct OptimConfig {
   int64_t muon_iterations = 5;
 
   Grouping grouping = nullptr;  // has no key. Null: preset_group
+
+  double muon_norm_margin = 1.02;
+  bool muon_balance_rows = false;
+  bool muon_fixed_norm = false;
+  double muon_momentum_end = 0;  // reached over the warm-down; 0: the momentum does not fall
+  DecaySchedule decay_schedule = DecaySchedule::linear;
+  bool round_warmdown = false;  // trapezoid falls for a whole number of steps
 
   bool operator==(const OptimConfig&) const = default;
 };

@@ -59,8 +59,25 @@ Rule adamw(double rate, double beta1, double beta2, double epsilon, double decay
   };
 }
 
+MuonRule muon_rule(const OptimConfig& config) {
+  return {.rate = static_cast<float>(config.lr),
+          .beta2 = static_cast<float>(config.muon_beta2),
+          .iterations = static_cast<int32_t>(config.muon_iterations),
+          .norm_margin = static_cast<float>(config.muon_norm_margin),
+          .balance_rows = config.muon_balance_rows,
+          .fixed_norm = config.muon_fixed_norm};
+}
+
 ParameterGroup preset_group(const Parameter& parameter, const OptimConfig& config,
                             const ModelConfig& model) {
+  if (config.kind == OptimizerKind::muon && model.family == Family::nanochat) {
+    return nanochat_group(parameter, config, model);
+  }
+  return group_by_role(parameter, config, model);
+}
+
+ParameterGroup group_by_role(const Parameter& parameter, const OptimConfig& config,
+                             const ModelConfig& model) {
   const auto group = [&](const char* name, double rate, double beta1, double decay = 0) {
     return ParameterGroup{name, adamw(rate, beta1, config.beta2, config.epsilon, decay)};
   };
@@ -86,9 +103,7 @@ ParameterGroup preset_group(const Parameter& parameter, const OptimConfig& confi
     case Role::matrix:
       break;
   }
-  return {.name = "matrix",
-          .muon = MuonRule{static_cast<float>(config.lr), static_cast<float>(config.muon_beta2),
-                           static_cast<int32_t>(config.muon_iterations)}};
+  return {.name = "matrix", .muon = muon_rule(config)};
 }
 
 }  // namespace stoker

@@ -61,8 +61,14 @@ struct ParameterGroup {
 // `decay` is decoupled: weights shrink by rate * schedule * decay.
 Rule adamw(double rate, double beta1, double beta2, double epsilon, double decay);
 
-// The groups that the optim.* keys describe.
+MuonRule muon_rule(const OptimConfig& config);
+
+// The groups that the optim.* keys describe: those of the model's family, which are one of these.
 ParameterGroup preset_group(const Parameter& parameter, const OptimConfig& config,
                             const ModelConfig& model);
+ParameterGroup group_by_role(const Parameter& parameter, const OptimConfig& config,
+                             const ModelConfig& model);
+ParameterGroup nanochat_group(const Parameter& parameter, const OptimConfig& config,
+                              const ModelConfig& model);
 
 }  // namespace stoker

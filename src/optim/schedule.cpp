@@ -26,6 +26,12 @@ double wsd_fall_start(const OptimConfig& config, const SchedulePoint& point) {
   return steps > 0 ? std::floor((1 - config.warmdown) * steps + 1e-9) / steps : 1 - config.warmdown;
 }
 
+double trapezoid_fall_start(const OptimConfig& config, const SchedulePoint& point) {
+  const auto steps = static_cast<double>(point.last_step);
+  if (!config.round_warmdown || steps == 0) return 1 - config.warmdown;
+  return 1 - std::nearbyint(config.warmdown * steps) / steps;
+}
+
 // From 1 at the peak to 0 at the end.
 double height(const OptimConfig& config, double warmup, const SchedulePoint& point) {
   const double since_warmup = share_since(warmup_end(config, warmup, point), point.progress);
@@ -37,11 +43,27 @@ double height(const OptimConfig& config, double warmup, const SchedulePoint& poi
     case ScheduleKind::wsd:
       return 1 - std::sqrt(share_since(wsd_fall_start(config, point), point.progress));
     case ScheduleKind::trapezoid:
-      return 1 - share_since(1 - config.warmdown, point.progress);
+      return 1 - share_since(trapezoid_fall_start(config, point), point.progress);
     case ScheduleKind::constant:
       break;
   }
   return 1;
+}
+
+double muon_momentum(const OptimConfig& config, const SchedulePoint& point) {
+  if (point.steps_done < config.muon_momentum_steps) {
+    return std::lerp(
+        config.muon_momentum_start, config.muon_momentum,
+        static_cast<double>(point.steps_done) / static_cast<double>(config.muon_momentum_steps));
+  }
+  if (config.muon_momentum_end == 0) return config.muon_momentum;
+  return std::lerp(config.muon_momentum, config.muon_momentum_end,
+                   share_since(trapezoid_fall_start(config, point), point.progress));
+}
+
+double decay_share(const OptimConfig& config, double progress) {
+  if (config.decay_schedule == DecaySchedule::linear) return 1 - progress;
+  return (1 + std::cos(std::numbers::pi * progress)) / 2;
 }
 
 }  // namespace
@@ -56,18 +78,13 @@ double rate_share(const OptimConfig& config, double warmup, const SchedulePoint&
 
 UpdateSettings update_settings(const OptimConfig& config, double warmup, const SchedulePoint& point,
                                int64_t updates_done, double grad_norm) {
-  const double ramp =
-      point.steps_done >= config.muon_momentum_steps
-          ? 1
-          : static_cast<double>(point.steps_done) / static_cast<double>(config.muon_momentum_steps);
   const bool clipped = config.clip > 0 && grad_norm > config.clip;
   return {
       .schedule = static_cast<float>(rate_share(config, warmup, point)),
       .gradient_scale = static_cast<float>(clipped ? config.clip / grad_norm : 1),
       .step = static_cast<float>(updates_done + 1),
-      .muon_momentum =
-          static_cast<float>(std::lerp(config.muon_momentum_start, config.muon_momentum, ramp)),
-      .muon_decay = static_cast<float>(config.weight_decay * (1 - point.progress)),
+      .muon_momentum = static_cast<float>(muon_momentum(config, point)),
+      .muon_decay = static_cast<float>(config.weight_decay * decay_share(config, point.progress)),
       .progress = static_cast<float>(point.progress),
   };
 }

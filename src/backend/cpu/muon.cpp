@@ -13,7 +13,9 @@ float frobenius_norm(Matrix x) {
   return static_cast<float>(std::sqrt(squares));
 }
 
-// x = the Nesterov direction, scaled so that no singular value exceeds 1.
+void scale(Matrix x, float factor) { set_scaled(x.data, factor, x.data, x.size()); }
+
+// x = the Nesterov direction.
 void look_ahead(Matrix gradient, Matrix momentum, const UpdateSettings& settings, Matrix x) {
   const float keep = settings.muon_momentum;
   const float take = (1 - keep) * settings.gradient_scale;
@@ -22,7 +24,15 @@ void look_ahead(Matrix gradient, Matrix momentum, const UpdateSettings& settings
     momentum.data[i] = keep * momentum.data[i] + take * gradient.data[i];
     x.data[i] = keep * momentum.data[i] + take * gradient.data[i];
   }
-  set_scaled(x.data, 1 / (1.02F * frobenius_norm(x) + 1e-6F), x.data, x.size());
+}
+
+// Every row gets the root mean square of their norms.
+void balance_rows(Matrix x) {
+  const float target = frobenius_norm(x) / std::sqrt(static_cast<float>(x.rows));
+  for (int64_t r = 0; r < x.rows; ++r) {
+    const float norm = std::sqrt(dot(x[r], x[r], x.cols));
+    set_scaled(x[r], target / std::max(norm, kLeastMuonNorm), x[r], x.cols);
+  }
 }
 
 // Drives the singular values of x towards 1. The result is in `x` or in `next`.
@@ -93,8 +103,15 @@ void run(Context& cpu, const op::Muon& op) {
   cpu.for_each_task(std::ssize(op.matrices), [&](int64_t index) {
     const op::Muon::Matrix& matrix = op.matrices[index];
     look_ahead(cpu(matrix.slice.gradient), cpu(matrix.momentum), *settings, x.mine());
+    if (op.rule.balance_rows) balance_rows(x.mine());
+    // No singular value then exceeds 1.
+    scale(x.mine(), 1 / (op.rule.norm_margin * frobenius_norm(x.mine()) + kLeastMuonNorm));
     const Matrix update =
         orthogonalize(x.mine(), next.mine(), gram.mine(), polynomial.mine(), op.rule.iterations);
+    if (op.rule.fixed_norm) {
+      scale(update,
+            std::sqrt(static_cast<float>(side)) / std::max(frobenius_norm(update), kLeastMuonNorm));
+    }
     equalize(update, cpu(matrix.variance).data, op.rule.beta2, factors.mine().data);
     descend_cautiously(cpu(matrix.slice.master), update,
                        op.rule.rate * stretch * settings->schedule, settings->muon_decay);

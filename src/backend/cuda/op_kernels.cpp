@@ -106,10 +106,6 @@ void launch(const op::Muon& op, const LaunchContext& context) {
                         at(variance).as<float>()});
   }
   const Value shape = op.matrices.at(0).slice.master;
-  if (shape.cols % 8 != 0) {
-    fail_input("Muon on a GPU needs matrices with a multiple of 8 columns, and one is ({}, {})",
-               shape.rows, shape.cols);
-  }
   kernels::muon({shape.rows, shape.cols, matrices, at(op.settings).as<UpdateSettings>(), op.rule},
                 context.cublas, context.workspace, context.stream);
 }

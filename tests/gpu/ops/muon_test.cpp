@@ -13,6 +13,7 @@ struct MuonShape {
   int32_t iterations = 5;
   bool with_weights = false;  // otherwise they start at zero, and end as the update itself
   OpCase::Fill gradient;      // by default random
+  bool balanced = false;      // with balanced rows and a fixed norm
 };
 
 Value settings_value(OpCase& test, const UpdateSettings& settings) {
@@ -22,8 +23,10 @@ Value settings_value(OpCase& test, const UpdateSettings& settings) {
 
 OpCase muon_case(const MuonShape& shape) {
   OpCase test;
-  const auto& [count, rows, cols, iterations, with_weights, gradient] = shape;
-  op::Muon muon{{}, settings_value(test, {0.5F, 0.7F, 3, 0.9F, 0.6F}), {1, 0.95F, iterations}};
+  const auto& [count, rows, cols, iterations, with_weights, gradient, balanced] = shape;
+  op::Muon muon{{},
+                settings_value(test, {0.5F, 0.7F, 3, 0.9F, 0.6F}),
+                {1, 0.95F, iterations, balanced ? 1.01F : 1.02F, balanced, balanced}};
   for (int64_t index = 0; index < count; ++index) {
     const float spread = with_weights ? 1 / std::sqrt(static_cast<float>(rows * cols)) : 0;
     const Value master = test.random(rows, cols, DType::f32, spread);
@@ -50,12 +53,14 @@ void check_muon(const MuonShape& shape, double noise) {
 // Each iteration rounds three products to bf16 and multiplies the errors by up to 22. Small
 // matrices do not average those out, so only large ones are compared after all five.
 TEST_F(GpuOps, Muon) {
-  constexpr std::pair<int64_t, int64_t> kMatrices[] = {
-      {4, 32}, {1, 32}, {12, 8}, {264, 72}, {40, 328}};
+  constexpr std::pair<int64_t, int64_t> kMatrices[] = {{4, 32},   {1, 32}, {12, 8}, {264, 72},
+                                                       {40, 328}, {6, 12}, {17, 12}};
   for (const auto& [rows, cols] : kMatrices) {
-    check_muon({3, rows, cols, 0, true}, 0.03);
-    check_muon({3, rows, cols, 1}, 0.1);
-    if (rows * cols > 10000) check_muon({3, rows, cols, 5}, 0.2);
+    for (const bool balanced : {false, true}) {
+      check_muon({3, rows, cols, 0, true, {}, balanced}, 0.03);
+      check_muon({3, rows, cols, 1, false, {}, balanced}, 0.1);
+      if (rows * cols > 10000) check_muon({3, rows, cols, 5, false, {}, balanced}, 0.2);
+    }
   }
   check_muon({op::Muon::kMostMatrices, 16, 16, 0, true}, 0.03);
 }
@@ -66,7 +71,10 @@ TEST_F(GpuOps, MuonStaysFiniteOnDegenerateGradients) {
       [](int64_t i) { return 1e-30F * Random(i).normal(); },
       [](int64_t i) { return Random(i / 64).normal() * Random(1000 + i % 64).normal(); },
   };
-  for (const OpCase::Fill& gradient : gradients) check_muon({1, 48, 64, 5, true, gradient}, 100);
+  for (const OpCase::Fill& gradient : gradients) {
+    for (const bool balanced : {false, true})
+      check_muon({1, 48, 64, 5, true, gradient, balanced}, 100);
+  }
 }
 
 }  // namespace

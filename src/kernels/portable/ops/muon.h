@@ -21,7 +21,7 @@ struct MuonMatrix {
 struct Muon {
   static constexpr int kMostMatrices = 64;  // their addresses fit in a kernel's arguments
   int64_t rows = 0;
-  int64_t cols = 0;  // a multiple of 8
+  int64_t cols = 0;
   std::span<const MuonMatrix> matrices;
   const UpdateSettings* settings = nullptr;
   MuonRule rule;
