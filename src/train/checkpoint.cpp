@@ -32,6 +32,7 @@ std::string state_json(const CheckpointNotes& notes) {
       .add("micro_batch", notes.micro_batch)
       .add("recompute", notes.recompute)
       .add("build", notes.build)
+      .add("given", notes.given)
       .line();
 }
 
@@ -66,6 +67,7 @@ CheckpointNotes read_notes(Metadata& metadata, const std::string& path) {
       .micro_batch = count("micro_batch"),
       .recompute = need(json["recompute"].text()),
       .build = json["build"].text().value_or(""),
+      .given = json["given"].text(),
   };
 }
 
@@ -101,6 +103,17 @@ std::optional<Config> Checkpoint::config_in(const std::string& path) {
   Metadata metadata = parse_safetensors(MappedFile(path).bytes(), path).metadata;
   if (!metadata.contains(kConfigKey)) return std::nullopt;
   return config_from_toml(metadata[kConfigKey], path);
+}
+
+std::optional<Settings> Checkpoint::given_in(const std::string& path) {
+  Metadata metadata = parse_safetensors(MappedFile(path).bytes(), path).metadata;
+  if (!metadata.contains(kStateKey)) return std::nullopt;
+  const std::optional<std::string> text =
+      JsonView::parse(metadata[kStateKey], path)["given"].text();
+  if (!text) return std::nullopt;
+  Settings given;
+  given.add_toml(*text, path);
+  return given;
 }
 
 std::optional<Checkpoint> Checkpoint::parse(std::string_view bytes, const std::string& path) {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "config/config.h"
+#include "config/settings.h"
 #include "core/run_files.h"
 #include "formats/provenance.h"
 #include "formats/stored_model.h"
@@ -26,7 +26,8 @@ struct CheckpointNotes {
   int64_t micro_batch = 0;
   std::string recompute;
 
-  std::string build;  // empty if it was not recorded
+  std::string build;                 // empty if it was not recorded
+  std::optional<std::string> given;  // Settings::toml() of the launch; absent likewise
 };
 
 // Keeps a diverged run's tensors out of its files, by throwing RunError.
@@ -41,6 +42,9 @@ class Checkpoint {
 
   // The run's config, unchecked; nothing for a safetensors file that is no checkpoint.
   static std::optional<Config> config_in(const std::string& path);
+
+  // Likewise what its user had set, if that was recorded.
+  static std::optional<Settings> given_in(const std::string& path);
 
   // Both give nothing for a damaged file, and throw InputError for a sound one that cannot be used.
   // `bytes` must outlive the result.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "config/keys.h"
 #include "core/error.h"
 #include "core/log.h"
 #include "formats/vocabulary.h"
@@ -98,6 +99,35 @@ void warn_of_other_recipe(const Config& theirs, const Settings& settings, const 
       lines);
 }
 
+std::string unquoted(std::string toml) {
+  std::erase(toml, '"');
+  return toml;
+}
+
+// A preset may have changed since the run began, or may choose otherwise on this machine. Whatever
+// the user left to it, then and now, stays as it was. If they have changed what a resume cannot,
+// all stays as it is now, for RunFolder to list the differences.
+Config with_begun_defaults(Config config, const Settings& given, const ConfigDefaults& defaults,
+                           const std::string& checkpoint) {
+  const std::optional<Settings> given_then = Checkpoint::given_in(checkpoint);
+  if (!given_then) return config;
+  const Config begun = Checkpoint::config_in(checkpoint).value();
+  if (begun.preset != config.preset) return config;
+
+  Config kept = config;
+  const std::vector<Key> keys = keys_of(kept);
+  for (const Change& change : changes(begun, config)) {
+    const Key& key = find_key(keys, change.key);
+    const bool is_chosen = given.has(key.name) || given_then->has(key.name) ||
+                           (defaults.model && key.section() == "model") ||
+                           (defaults.vocab && key.name == "model.vocab");
+    if (!is_chosen) key.set(unquoted(change.before));
+    if (is_chosen && !key.has(Key::kFreeOnResume | Key::kBudget)) return config;
+  }
+  validate(kept);
+  return kept;
+}
+
 }  // namespace
 
 Origin::Origin(const std::string& init_path, const std::string& run_path,
@@ -191,7 +221,7 @@ Config Origin::resolve(const Settings& settings, const ConfigDefaults& defaults)
     const double ratio = budget_ratio(recipe_->train, config.train);
     config.train.warmup = std::min(config.train.warmup * ratio, 1.0);
   }
-  return config;
+  return own_ ? with_begun_defaults(config, settings, defaults, own_->source) : config;
 }
 
 void Origin::review(const Settings& settings, const Config& config) const {

@@ -72,6 +72,7 @@ void refuse_lost_start(const RunFiles& files) {
 RunFolder::RunFolder(const std::string& path, const RunInputs& inputs)
     : files_{path},
       provenance_(provenance_of(inputs)),
+      given_(inputs.given.toml()),
       held_(path),
       forced_(inputs.force),
       checkpoint_(forced_ ? std::nullopt : Checkpoint::newest(files_)) {
@@ -257,7 +258,8 @@ void RunRecorder::on_checkpoint(Trainer& trainer, CheckpointReason reason) {
                               .device = trainer.engine().device().name(),
                               .micro_batch = request.micro_batch,
                               .recompute = name_of(request.recompute.value_or(Recompute::none)),
-                              .build = build_id()};
+                              .build = build_id(),
+                              .given = folder_->given()};
   if (reason == CheckpointReason::before_warmdown) {
     return checkpoints_.write_as(folder_->files().before_warmdown(), notes);
   }

@@ -32,6 +32,9 @@ class RunFolder {
   // The checkpoint to go on from. It is handed over once, as it keeps its file mapped.
   std::optional<Checkpoint> take_checkpoint() { return std::exchange(checkpoint_, std::nullopt); }
 
+  // What the user set for this launch, as TOML.
+  const std::string& given() const { return given_; }
+
   // What earlier launches of this run took.
   double earlier_seconds() const { return earlier_seconds_; }
 
@@ -51,6 +54,7 @@ class RunFolder {
 
   RunFiles files_;
   Provenance provenance_;
+  std::string given_;
   HeldFolder held_;
   bool forced_;
   bool resumes_ = false;
