@@ -11,7 +11,7 @@ class StoredModel:
     def decode(self, tokens: Sequence[int]) -> str: ...
     def export(self, to: str, out: str, dtype: str | None, no_bos: bool) -> str: ...
     def score(
-        self, path: str, settings: Sequence[str], data: str, hellaswag: str
+        self, path: str, settings: Sequence[str], data: str, hellaswag: str, core: str
     ) -> dict[str, float]: ...
     def token_losses(self, settings: Sequence[str], tokens: Sequence[int]) -> list[float]: ...
 
@@ -189,6 +189,7 @@ def train(
     out: str,
     init: str,
     hellaswag: str,
+    core: str,
     on_step: Callable[[dict[str, float], StoredModel], None] | None,
     on_validation: Callable[[dict[str, float], StoredModel], None] | None,
     progress: bool,

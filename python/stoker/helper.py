@@ -39,9 +39,28 @@ def _log_to_wandb(folder: str, steps_done: str) -> Iterator[str]:
     return follow(Path(folder), int(steps_done))
 
 
+def _for_nanochat(task: str, source: str, *details: str) -> Iterator[str]:
+    try:
+        if task == "core":
+            from stoker.core_bundle import read_bundle
+
+            return read_bundle(source, int(details[0]))
+        from stoker.nanochat_files import read_checkpoint, write_checkpoint
+    except ModuleNotFoundError as error:
+        subject = "CORE" if task == "core" else "a checkpoint of nanochat's"
+        raise missing_library(subject, error, "nanochat") from error
+    if task == "read-nanochat":
+        return read_checkpoint(source, *details)
+    write_checkpoint(source, *details)
+    return iter(())
+
+
 def _run(task: str, source: str, *details: str) -> Iterator[str]:
     if task == "wandb":
         yield from _log_to_wandb(source, *details)
+        return
+    if task in ("core", "read-nanochat", "write-nanochat"):
+        yield from _for_nanochat(task, source, *details)
         return
     try:
         if task in ("parquet", "arrow", "table"):

@@ -20,8 +20,9 @@ namespace stoker::cli {
 namespace {
 
 // In every command, the arguments of these names are paths.
-constexpr std::array kPathArguments = {"model",  "input", "--data",      "--out",       "--init",
-                                       "--from", "--val", "--tokenizer", "--hellaswag", "--trace"};
+constexpr std::array kPathArguments = {"model",       "input",  "--data", "--out",
+                                       "--init",      "--from", "--val",  "--tokenizer",
+                                       "--hellaswag", "--core", "--trace"};
 
 int64_t parse_count(const std::string& flag, const std::string& typed, double kilo) {
   int64_t exact = 0;  // a seed may have more digits than a double holds

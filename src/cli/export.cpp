@@ -16,7 +16,7 @@ void add_export(Command root) {
   const auto arguments = std::make_shared<Arguments>();
   Command command = root.subcommand("export", "Write a model in another format");
   command.option("model", arguments->model, kModelHelp, Need::required);
-  command.option("--to", arguments->to, "safetensors, hf or llmc", Need::required);
+  command.option("--to", arguments->to, "safetensors, hf, llmc or nanochat", Need::required);
   command.option("--out", arguments->out, "The file or folder to write", Need::required);
   command.option("--dtype", arguments->dtype,
                  "For llmc: fp32 or bf16 (bf16 if the file's name has that in it, else fp32)");

@@ -16,7 +16,7 @@ namespace {
 
 struct TrainArguments {
   std::vector<std::string> settings;
-  std::string data, out, init, from, trace, hellaswag;
+  std::string data, out, init, from, trace, hellaswag, core;
   bool keep_recipe = false, force = false, json = false;
   std::optional<int64_t> stop_at;
   int64_t gpus = 1;
@@ -83,6 +83,7 @@ int train_as_rank(const TrainArguments& arguments, const Settings& settings, Ran
                .interrupted = [] { return stop_signal() != 0; },
                .ranks = &ranks};
   if (!arguments.hellaswag.empty()) job.read_questions(arguments.hellaswag);
+  if (!arguments.core.empty()) job.read_core(arguments.core);
   if (!arguments.trace.empty()) job.observers.push_back(&trace);
   if (arguments.stop_at) job.observers.push_back(&stop_at);
 
@@ -130,6 +131,7 @@ void add_train(Command root) {
                "Start again if --out holds a run, deleting its weights");
   command.flag("--json", arguments->json, "Print the summary as one JSON object");
   command.option("--hellaswag", arguments->hellaswag, "Questions to score at each validation");
+  command.option("--core", arguments->core, "nanochat's evaluation bundle, to score CORE on");
   command.option("--stop-at", arguments->stop_at, "Save and stop after this step");
   command.option("--trace", arguments->trace, "Write three steps to this file as a Chrome trace");
   command.option("--gpus", arguments->gpus, "Train on this many of this host's GPUs");

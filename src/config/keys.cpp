@@ -213,7 +213,7 @@ std::vector<Key> run_keys(Config& c) {
       {"eval.core_every_steps", whole(c.eval.core_every_steps),
        "with --core: its period; 0: only at the end", kFree},
       {"eval.core_questions", whole(c.eval.core_questions),
-       "with --core: most questions of each task; 0: all", kFree},
+       "with train --core: most questions of each task; 0: all", kFree},
       {"checkpoint.every_steps", whole(c.checkpoint.every_steps), "period in steps; 0: off", kFree},
       {"checkpoint.every_seconds", real(c.checkpoint.every_seconds), "period in seconds; 0: off",
        kFree | Key::kSeconds},

@@ -88,11 +88,9 @@ Preset llama() {
   return preset;
 }
 
-}  // namespace
-
-Preset preset_named(std::string_view name) {
+std::vector<std::pair<std::string_view, Preset>> presets() {
   // The larger sizes of GPT-2 take the rates of the GPT-3 models of their size.
-  const std::vector<std::pair<std::string_view, Preset>> presets = {
+  return {
       {"tiny", tiny()},
       {"autoresearch", autoresearch()},
       {"nanochat", nanochat_preset(autoresearch())},
@@ -102,15 +100,25 @@ Preset preset_named(std::string_view name) {
       {"gpt2-xl", gpt2(48, 1600, 2e-4)},
       {"llama", llama()},
   };
+}
+
+}  // namespace
+
+std::vector<std::string_view> preset_names() {
+  std::vector<std::string_view> names;
+  for (const auto& [name, preset] : presets()) names.push_back(name);
+  return names;
+}
+
+Preset preset_named(std::string_view name) {
   std::string wanted = lower_case(trimmed(name));
   std::replace(wanted.begin(), wanted.end(), '_', '-');
-  std::vector<std::string_view> names;
-  for (auto [known, preset] : presets) {
+  for (auto [known, preset] : presets()) {
     preset.config.preset = known;
     if (known == wanted) return preset;
-    names.push_back(known);
   }
-  fail_input("'{}' is neither a preset nor a file; the presets are {}", name, listed(names));
+  fail_input("'{}' is neither a preset nor a file; the presets are {}", name,
+             listed(preset_names()));
 }
 
 std::string_view preset_for(const ModelConfig& model) {

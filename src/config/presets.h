@@ -21,6 +21,8 @@ struct Preset {
 // It is written as changes to `autoresearch`.
 Preset nanochat_preset(Preset autoresearch);
 
+std::vector<std::string_view> preset_names();
+
 // Takes any case, and "gpt2_xl" for "gpt2-xl". Throws InputError with the known names.
 Preset preset_named(std::string_view name);
 

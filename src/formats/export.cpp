@@ -5,6 +5,7 @@
 #include "formats/huggingface/folder.h"
 #include "formats/llmc/header.h"
 #include "formats/llmc/model_file.h"
+#include "formats/nanochat.h"
 #include "formats/provenance.h"
 
 namespace stoker {
@@ -44,8 +45,8 @@ std::string export_model(const StoredModel& model, const std::string& format,
                          const std::string& out, const std::optional<std::string>& dtype,
                          bool no_bos) {
   const std::string kind = lower_case(format);
-  if (kind != "safetensors" && kind != "hf" && kind != "llmc") {
-    fail_input("--to: '{}' is not a format; use safetensors, hf or llmc", format);
+  if (kind != "safetensors" && kind != "hf" && kind != "llmc" && kind != "nanochat") {
+    fail_input("--to: '{}' is not a format; use safetensors, hf or llmc, or nanochat", format);
   }
   if (out.empty()) fail_input("--out needs a path");
   if (no_bos && kind != "hf") fail_input("--no-bos is for --to hf; leave it out");
@@ -64,6 +65,7 @@ std::string export_model(const StoredModel& model, const std::string& format,
     return path;
   }
   if (dtype) fail_input("--dtype is for --to llmc; the other formats are written in fp32");
+  if (kind == "nanochat") return nanochat::save(model, out);
   if (kind == "hf") {
     huggingface::save(model, out, model.prompts_need_bos && !no_bos);
     return out;

@@ -13,6 +13,7 @@
 #include "formats/huggingface/folder.h"
 #include "formats/llmc/header.h"
 #include "formats/llmc/model_file.h"
+#include "formats/nanochat.h"
 #include "formats/own_model.h"
 #include "formats/provenance.h"
 #include "model/model_hash.h"
@@ -154,6 +155,7 @@ std::string StoredModel::weights_hash(const ModelConfig& shape) const {
 
 StoredModel load_model(const std::string& path) {
   const std::string local = local_or_downloaded(path, HubFiles::model);
+  if (nanochat::is_checkpoint(local) && !RunFiles{local}.holds_run()) return nanochat::load(local);
   if (is_folder(local)) {
     const bool foreign =
         huggingface::is_model_folder(local) && !path_exists(RunFiles{local}.config());

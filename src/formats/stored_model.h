@@ -36,7 +36,7 @@ struct StoredModel {
 };
 
 // The MODEL of every command: a run folder, a checkpoint, a safetensors file, a Hugging Face folder
-// or hub id, or an llm.c model file. A run gives its model, or a sound checkpoint that is newer.
+// or hub id, or a model of llm.c's or nanochat's. A run gives its model, or a newer checkpoint.
 StoredModel load_model(const std::string& path);
 
 // What makes a safetensors file a model that load_model needs nothing else for.

@@ -7,6 +7,7 @@
 #include "compile/compiler.h"
 #include "core/arithmetic.h"
 #include "core/error.h"
+#include "infer/first_head.h"
 #include "ir/rewriter.h"
 
 namespace stoker {
@@ -18,18 +19,6 @@ constexpr int64_t kFloatBytes = size_of(DType::f32);
 // Region::io holds a context's worth of each of these, and then the logits.
 constexpr int64_t kPositionsInput = kModelInputs;
 constexpr int64_t kInputs = kModelInputs + 1;
-
-ir::Id first_head(const ir::Graph& model) {
-  const std::vector<bool> live = model.live();
-  std::vector<ir::Id> heads;
-  for (ir::Id id = 0; id < model.size(); ++id) {
-    if (live[id] && model[id].op == ir::Op::head_loss) heads.push_back(id);
-  }
-  if (heads.empty() || model[model[heads.front()].in[1]].op != ir::Op::parameter) {
-    fail_input("sampling needs a model whose first head_loss has a parameter for its weight");
-  }
-  return heads.front();
-}
 
 // A piece may begin anywhere in its sequence, so its positions are given to it.
 ir::Graph with_given_positions(const ir::Graph& graph) {

@@ -8,6 +8,7 @@
 #include "core/run_files.h"
 #include "data/conversation_rows.h"
 #include "formats/vocabulary.h"
+#include "infer/core_score.h"
 #include "infer/evaluate.h"
 #include "infer/multiple_choice.h"
 #include "train/setup.h"
@@ -79,6 +80,17 @@ Figures score_hellaswag(const StoredModel& model, const Settings& settings,
       .count("questions", scores.questions);
 }
 
+Figures score_bundle(const StoredModel& model, const Settings& settings, const std::string& path) {
+  const Config config = with_step(for_length(model, settings, model.shape().context), 1);
+  const int64_t most = settings.has("eval.core_questions") ? config.eval.core_questions : 0;
+  const std::vector<CoreTask> tasks =
+      load_core_tasks(path, model.tokenizer, config.model.vocab, most);
+  check_core_fits(tasks, config.model);
+  Runtime runtime(config, Purpose::evaluation);
+  install_weights(runtime.engine(), model);
+  return *score_core(runtime.engine(), runtime.target(), tasks);
+}
+
 }  // namespace
 
 Settings scoring_settings(const std::string& model_path,
@@ -95,10 +107,11 @@ Settings scoring_settings(const std::string& model_path,
 }
 
 Figures score(const StoredModel& model, const Settings& settings, const std::string& data_path,
-              const std::string& hellaswag_path) {
+              const std::string& hellaswag_path, const std::string& core_path) {
   Figures figures;
   if (!data_path.empty()) figures.add_all(score_data(model, settings, data_path));
   if (!hellaswag_path.empty()) figures.add_all(score_hellaswag(model, settings, hellaswag_path));
+  if (!core_path.empty()) figures.add_all(score_bundle(model, settings, core_path));
   return figures;
 }
 

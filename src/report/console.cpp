@@ -46,6 +46,8 @@ void Console::on_evaluation(Trainer& /*trainer*/, const EvaluationRecord& record
   }
   if (record.result.hellaswag)
     note("step {}  HellaSwag {:.4f}", record.step, *record.result.hellaswag);
+  if (const auto core = record.result.core.find("core"))
+    note("step {}  CORE {:.4f}", record.step, *core);
 }
 
 }  // namespace stoker

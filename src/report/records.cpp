@@ -70,6 +70,7 @@ Figures figures_of(const EvaluationRecord& record) {
       .add("val_loss", record.result.loss, 6)
       .add("val_bpb", record.result.bits_per_byte, 6)
       .add("hellaswag", record.result.hellaswag, 6)
+      .add_all(record.result.core)
       .add_all(figures_of(record.result.sources))
       .count("tokens", record.tokens)
       .add("seconds", record.seconds, 3);

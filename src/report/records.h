@@ -11,6 +11,33 @@
 // What a run reports.
 namespace stoker {
 
+// A named number.
+struct Figure {
+  std::string name;
+  double value = 0;
+  int decimals = 0;  // when printed; 0 marks a count
+};
+
+// A list that leaves out what is not known.
+class Figures {
+ public:
+  Figures& add(std::string_view name, std::optional<double> value, int decimals);
+  Figures& count(std::string_view name, int64_t value);
+  Figures& add_all(const Figures& others);
+
+  auto begin() const { return figures_.begin(); }
+  auto end() const { return figures_.end(); }
+  std::optional<double> find(std::string_view name) const;
+
+  JsonObject json() const;
+
+  // "name: value" lines, in plain decimals.
+  std::string lines() const;
+
+ private:
+  std::vector<Figure> figures_;
+};
+
 struct StepRecord {
   int64_t step = 0;  // from 1
   double loss = 0;
@@ -39,6 +66,7 @@ struct Evaluation {
   int64_t bytes = 0;
   std::optional<double> hellaswag;  // the share of right answers
   std::vector<SourceScore> sources;
+  Figures core;  // empty unless it was due
 };
 
 struct ChoiceScores {
@@ -54,33 +82,6 @@ struct EvaluationRecord {
   int64_t tokens = 0;  // trained on
   double seconds = 0;
   Evaluation result;
-};
-
-// A named number.
-struct Figure {
-  std::string name;
-  double value = 0;
-  int decimals = 0;  // when printed; 0 marks a count
-};
-
-// A list that leaves out what is not known.
-class Figures {
- public:
-  Figures& add(std::string_view name, std::optional<double> value, int decimals);
-  Figures& count(std::string_view name, int64_t value);
-  Figures& add_all(const Figures& others);
-
-  auto begin() const { return figures_.begin(); }
-  auto end() const { return figures_.end(); }
-  std::optional<double> find(std::string_view name) const;
-
-  JsonObject json() const;
-
-  // "name: value" lines, in plain decimals.
-  std::string lines() const;
-
- private:
-  std::vector<Figure> figures_;
 };
 
 // A line of metrics.jsonl.

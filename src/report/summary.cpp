@@ -17,7 +17,7 @@ constexpr std::pair<const char*, int> kClosingBlock[] = {
     {"val_bpb", 6},     {"training_seconds", 3}, {"total_seconds", 3},     {"peak_vram_mb", 1},
     {"mfu_percent", 2}, {"total_tokens_M", 6},   {"num_steps", 0},         {"num_params_M", 6},
     {"depth", 0},       {"val_loss", 6},         {"tokens_per_second", 1}, {"mfu_dense_percent", 2},
-    {"hfu_percent", 2}, {"cost_usd", 6},         {"hellaswag", 6}};
+    {"hfu_percent", 2}, {"cost_usd", 6},         {"hellaswag", 6},         {"core", 6}};
 
 }  // namespace
 
@@ -55,6 +55,7 @@ void Summary::on_step(Trainer& trainer, const StepRecord& /*record*/) {
   known_.erase("val_loss");  // they were of earlier weights
   known_.erase("val_bpb");
   known_.erase("hellaswag");
+  known_.erase("core");
   follow(trainer);
 }
 
@@ -62,6 +63,7 @@ void Summary::on_evaluation(Trainer& /*trainer*/, const EvaluationRecord& record
   known_["val_loss"] = record.result.loss;
   if (record.result.bits_per_byte) known_["val_bpb"] = *record.result.bits_per_byte;
   if (record.result.hellaswag) known_["hellaswag"] = *record.result.hellaswag;
+  if (const auto core = record.result.core.find("core")) known_["core"] = *core;
 }
 
 void Summary::follow(const Trainer& trainer) {

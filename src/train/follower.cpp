@@ -18,6 +18,10 @@ struct Briefing {
 Briefing exchange_briefing(const TrainJob& job, const Briefing& leaders) {
   Ranks& ranks = *job.ranks;
   require_same_inputs(ranks, job.inputs.config, job.inputs.data, job.questions);
+  std::string sizes;
+  for (const CoreTask& task : job.core_tasks) sizes += fmt::format("{} ", task.questions.size());
+  if (!ranks.all_equal(sizes))
+    fail_input("the ranks have different CORE tasks; give all the same --core");
   return {ranks.leaders(leaders.config), ranks.leaders(leaders.resumes)};
 }
 
@@ -96,6 +100,7 @@ RunResult follow(const TrainJob& job) {
   CheckpointHelper helper;
   TrainerInputs inputs = dataset_inputs(config, job.inputs.data, runtime);
   add_questions(job.questions, engine, inputs);
+  add_core(job.core_tasks, runtime, inputs);
   inputs.interrupted = job.interrupted;
   inputs.observers = {&helper};
   const Ending ending = Trainer(config, engine, inputs, state).run();

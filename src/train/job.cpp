@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "data/conversation_rows.h"
+#include "infer/core_score.h"
 #include "infer/evaluate.h"
 #include "infer/multiple_choice.h"
 #include "report/plan_report.h"
@@ -127,6 +128,7 @@ Ending launch(const TrainJob& job, RunFolder& folder, Summary& summary,
 
   TrainerInputs inputs = dataset_inputs(config, data, runtime);
   add_questions(job.questions, runtime.engine(), inputs);
+  add_core(job.core_tasks, runtime, inputs);
   const RunState state =
       share_start(runtime.engine(), load_weights(job.inputs, checkpoint, runtime.engine()));
   checkpoint.reset();
@@ -157,6 +159,16 @@ void TrainJob::read_questions(const std::string& path) {
   }
   questions = load_questions(path, inputs.data.tokenizer, inputs.config.model.vocab);
   check_questions_fit(questions, inputs.config.train.sequence_length);
+}
+
+void TrainJob::read_core(const std::string& path) {
+  if (inputs.data.val.tokens.empty()) {
+    fail_input("--core is scored along with a validation, and --data has no *val*.bin shard");
+  }
+  const Config& config = inputs.config;
+  core_tasks =
+      load_core_tasks(path, inputs.data.tokenizer, config.model.vocab, config.eval.core_questions);
+  check_core_fits(core_tasks, config.model);
 }
 
 TrainerInputs dataset_inputs(const Config& config, const Dataset& data, Runtime& runtime) {
@@ -190,6 +202,13 @@ void add_questions(std::span<const Question> questions, Engine& engine, TrainerI
     const auto scores = score_questions(engine, questions, interrupted);
     if (scores) result->hellaswag = scores->accuracy();
     return scores ? result : std::nullopt;
+  };
+}
+
+void add_core(std::span<const CoreTask> tasks, Runtime& runtime, TrainerInputs& inputs) {
+  if (tasks.empty()) return;
+  inputs.score_core = [tasks, &runtime](const auto& interrupted) {
+    return score_core(runtime.engine(), runtime.target(), tasks, interrupted);
   };
 }
 

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "formats/core_tasks.h"
 #include "formats/questions.h"
 #include "train/setup.h"
 #include "train/trainer.h"
@@ -17,11 +18,13 @@ struct TrainJob {
   std::vector<Observer*> observers;   // called after the folder's own
   std::function<bool()> interrupted;  // true: save and stop
   Clock clock = seconds_since_launch;
-  Ranks* ranks = &Ranks::alone();   // only the leader uses the folder and the observers
-  std::vector<Question> questions;  // scored at each validation
+  Ranks* ranks = &Ranks::alone();    // only the leader uses the folder and the observers
+  std::vector<Question> questions;   // scored at each validation
+  std::vector<CoreTask> core_tasks;  // scored as eval.core_every_steps says
 
-  // Throws InputError when this run cannot score them.
+  // Both throw InputError when this run cannot score them.
   void read_questions(const std::string& path);
+  void read_core(const std::string& path);
 };
 
 struct RunResult {
@@ -40,5 +43,6 @@ TrainerInputs dataset_inputs(const Config& config, const Dataset& data, Runtime&
 
 // Makes each validation score the questions too, if there are any.
 void add_questions(std::span<const Question> questions, Engine& engine, TrainerInputs& inputs);
+void add_core(std::span<const CoreTask> tasks, Runtime& runtime, TrainerInputs& inputs);
 
 }  // namespace stoker

@@ -207,7 +207,14 @@ bool Trainer::stop_wanted() {
                               (inputs_.interrupted && inputs_.interrupted()));
 }
 
+bool Trainer::core_due() const {
+  if (!inputs_.score_core) return false;
+  const int64_t period = config_.eval.core_every_steps;
+  return progress() >= 1 || (state_.step > 0 && period > 0 && state_.step % period == 0);
+}
+
 bool Trainer::evaluation_due() const {
+  if (core_due()) return true;
   if (config_.eval.at_start && state_.step == state_.steps_on_other_data) return true;
   return state_.step > 0 && config_.eval.every_steps > 0 &&
          state_.step % config_.eval.every_steps == 0;
@@ -217,7 +224,14 @@ bool Trainer::evaluation_due() const {
 bool Trainer::evaluate() {
   if (!inputs_.evaluate) return true;
   std::optional<Evaluation> result;
-  const auto score = [&] { result = inputs_.evaluate([this] { return stop_wanted(); }); };
+  const auto score = [&] {
+    const auto interrupted = [this] { return stop_wanted(); };
+    result = inputs_.evaluate(interrupted);
+    if (!result || !core_due()) return;
+    const std::optional<Figures> core = inputs_.score_core(interrupted);
+    if (core) result->core = *core;
+    if (!core) result.reset();
+  };
   // Other ranks would be waiting inside the evaluation, and could not join a save.
   off_the_clock([&] { engine_->ranks().count() == 1 ? read_data(score) : score(); });
   if (!result) return false;

@@ -48,6 +48,8 @@ struct TrainerInputs {
   Clock clock = seconds_since_launch;
   Peaks peaks;
   std::vector<Observer*> observers;
+  // As `evaluate`, but only every eval.core_every_steps and at the end. It needs that one.
+  std::function<std::optional<Figures>(const std::function<bool()>& interrupted)> score_core;
 };
 
 enum class Ending : uint8_t { done, stopped };
@@ -94,6 +96,7 @@ class Trainer {
   bool stop_wanted();
   bool in_warmdown() const;
   bool evaluation_due() const;
+  bool core_due() const;
   bool evaluate();
   bool checkpoint_due() const;
   void checkpoint(CheckpointReason reason);

@@ -62,12 +62,19 @@ class Model:
         return self._stored.decode(list(map(int, tokens)))
 
     def evaluate(
-        self, data: StrPath = "", *, hellaswag: StrPath = "", settings: Overrides | None = None
+        self,
+        data: StrPath = "",
+        *,
+        hellaswag: StrPath = "",
+        core: StrPath = "",
+        settings: Overrides | None = None,
     ) -> dict[str, float]:
         """The figures of `stoker eval`."""
-        if not data and not hellaswag:
-            raise InputError("say what to score the model on, with data= or hellaswag=")
-        paths = engine_path(data), engine_path(hellaswag)
+        if not data and not hellaswag and not core:
+            raise InputError(
+                "say what to score the model on, with data= or hellaswag=, or with core="
+            )
+        paths = engine_path(data), engine_path(hellaswag), engine_path(core)
         return self._stored.score(self._path, as_arguments(settings), *paths)
 
     def token_losses(
@@ -123,7 +130,7 @@ class Model:
         self,
         out: StrPath,
         *,
-        to: Literal["safetensors", "hf", "llmc"],
+        to: Literal["safetensors", "hf", "llmc", "nanochat"],
         dtype: Literal["fp32", "bf16"] | None = None,
         no_bos: bool = False,
     ) -> Path:
@@ -143,7 +150,7 @@ def _is_message(turn: object) -> bool:
 
 
 def load(model: StrPath) -> Model:
-    """A run folder, a safetensors file, a Hugging Face folder or hub id, or an llm.c file."""
+    """A run, a safetensors file, a Hugging Face folder or hub id, or llm.c's or nanochat's."""
     path = engine_path(model)
     return Model(native.load_model(path), path)
 
@@ -153,9 +160,10 @@ def evaluate(
     data: StrPath = "",
     *,
     hellaswag: StrPath = "",
+    core: StrPath = "",
     settings: Overrides | None = None,
 ) -> dict[str, float]:
-    return load(model).evaluate(data, hellaswag=hellaswag, settings=settings)
+    return load(model).evaluate(data, hellaswag=hellaswag, core=core, settings=settings)
 
 
 def sample(

@@ -47,6 +47,7 @@ class Validation:
     val_loss: float
     val_bpb: float | None = None
     hellaswag: float | None = None
+    core: float | None = None
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ def train(
     out: StrPath,
     init: StrPath = "",
     hellaswag: StrPath = "",
+    core: StrPath = "",
     on_step: Callable[[Step], object] | None = None,
     on_validation: Callable[[Validation], object] | None = None,
     progress: bool = True,
@@ -84,7 +86,13 @@ def train(
     checkpoint and is then raised here. So does SIGTERM, as SystemExit(143).
     """
     arguments = (config if isinstance(config, Config) else Config(config)).arguments
-    paths = engine_path(data), engine_path(out), engine_path(init), engine_path(hellaswag)
+    paths = (
+        engine_path(data),
+        engine_path(out),
+        engine_path(init),
+        engine_path(hellaswag),
+        engine_path(core),
+    )
     callbacks = _adapted(on_step, Step), _adapted(on_validation, Validation)
     parent = engine_path(branch_from)
     earlier = False

@@ -99,9 +99,10 @@ void add_model(nb::module_& module) {
           nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("score",
            [](const StoredModel& model, const std::string& path, const Words& settings,
-              const std::string& data, const std::string& hellaswag) {
-             return to_dict(interruptibly(
-                 [&] { return score(model, scoring_settings(path, settings), data, hellaswag); }));
+              const std::string& data, const std::string& hellaswag, const std::string& core) {
+             return to_dict(interruptibly([&] {
+               return score(model, scoring_settings(path, settings), data, hellaswag, core);
+             }));
            })
       .def("token_losses",
            [](const StoredModel& model, const Words& settings, const Tokens& tokens) {

@@ -96,9 +96,9 @@ RunInputs open(const Words& settings, const std::string& data, const std::string
 
 // True when the run had finished before this call.
 bool train(const Words& settings, const std::string& data, const std::string& out,
-           const std::string& init, const std::string& hellaswag, nb::handle on_step,
-           nb::handle on_validation, bool progress, const std::string& from, bool keep_recipe,
-           bool force) {
+           const std::string& init, const std::string& hellaswag, const std::string& core,
+           nb::handle on_step, nb::handle on_validation, bool progress, const std::string& from,
+           bool keep_recipe, bool force) {
   if (data.empty() || out.empty()) fail_input("data and out need a path");
   const Clock clock = [start = seconds_since_launch()] { return seconds_since_launch() - start; };
   const StartOptions options{inherit_by(init, from, keep_recipe), force};
@@ -106,6 +106,7 @@ bool train(const Words& settings, const std::string& data, const std::string& ou
                .folder = out,
                .clock = clock};
   if (!hellaswag.empty()) job.read_questions(hellaswag);
+  if (!core.empty()) job.read_core(core);
   Console console;
   Callbacks callbacks(on_step, on_validation, job.inputs.data.tokenizer);
   if (progress) job.observers.push_back(&console);
@@ -128,7 +129,7 @@ void add_training(nb::module_& module) {
              [](const Words& settings, const std::string& data, const std::string& init) {
                return to_toml(open(settings, data, init).config);
              });
-  module.def("train", train, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+  module.def("train", train, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
              nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
 }
 

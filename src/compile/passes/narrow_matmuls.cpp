@@ -9,7 +9,9 @@ bool is_narrow_weight(ir::Shape weight) {
   // Tensor cores have no tile narrower than this, and a wider sum no longer fits one block.
   constexpr int64_t kNarrowestTile = 16;
   constexpr int64_t kMostWeights = 4096;
-  return weight.rows < kNarrowestTile && weight.rows * weight.cols <= kMostWeights;
+  const bool has_odd_inputs = weight.cols < kNarrowestTile && weight.cols != 8;
+  return (weight.rows < kNarrowestTile || has_odd_inputs) &&
+         weight.rows * weight.cols <= kMostWeights;
 }
 
 ir::Graph sum_narrow_matmuls(const ir::Graph& graph) {
