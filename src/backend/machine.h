@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -48,6 +49,9 @@ std::string library_obstacle(const VendorLibrary& library, const GpuBuild& build
 
 // The line in which Linux's driver names itself. Empty without one, as under WSL2.
 std::string driver_release();
+
+// The card that open_device would take for this train.device, without opening it.
+std::optional<GpuCard> card_of_device(const std::string& name);
 
 std::string cuda_version_text(int32_t version);
 

@@ -43,6 +43,14 @@ std::unique_ptr<Device> open_device(const std::string& name) {
   return open_cpu_device();
 }
 
+std::optional<GpuCard> card_of_device(const std::string& name) {
+  if (name == "cpu") return std::nullopt;
+  const int index = gpu_index(name);
+  const GpuDriver driver = inspect_gpus();
+  if (!gpu_obstacle(index, driver).empty()) return std::nullopt;
+  return driver.cards.at(index);
+}
+
 std::unique_ptr<Target> target_for(const GpuCard& card,
                                    [[maybe_unused]] const KernelRequest& request) {
   if constexpr (kHasCuda) return cuda::planned_target(card, request);

@@ -82,7 +82,9 @@ int plan(const PlanArguments& arguments) {
     std::fputs(settings.toml().c_str(), stdout);
     return 0;
   }
-  const RunInputs inputs = open_inputs(settings, arguments.data, arguments.init);
+  StartOptions options;
+  if (!arguments.gpu.empty()) options.card = card_named(arguments.gpu);
+  const RunInputs inputs = open_inputs(settings, arguments.data, arguments.init, "", options);
   const Config& config = inputs.config;
   if (arguments.config) {
     std::fputs(to_toml(config).c_str(), stdout);

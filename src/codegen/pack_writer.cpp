@@ -252,11 +252,13 @@ void PackWriter::write_store(const Sink& sink) {
   const std::string type = name_in_source(sink.to.dtype), to = binding_->pointer(sink.to);
   const std::string each =
       fmt::format("STOKER_EACH(r, {}) STOKER_EACH(p, {})", layout_.rows, layout_.packs);
+  const std::string row =
+      sink.index ? binding_->pointer(sink.index, "const int32_t") + "[row[r]]" : "row[r]";
   if (sink.kind == Sink::Kind::store && moves_whole_packs(step.map, sink.to)) {
     text_->line(
-        "{} if ({}) Pack<{}, {}>::of([&](int i) {{ return {}; }}).store({}, int64_t(row[r]) * {} + "
+        "{} if ({}) Pack<{}, {}>::of([&](int i) {{ return {}; }}).store({}, int64_t({}) * {} + "
         "column[p]);",
-        each, counts(), type, layout_.values, at(sink.step), to, sink.to.pitch());
+        each, counts(), type, layout_.values, at(sink.step), to, row, sink.to.pitch());
     return;
   }
   // Of each group of columns, the first stores.
@@ -265,7 +267,7 @@ void PackWriter::write_store(const Sink& sink) {
       sink.kind == Sink::Kind::store_transposed
           ? fmt::format("(column[p] + i) / {} * {} + row[r]", group,
                         binding_->number(sink.to.pitch()))
-          : fmt::format("int64_t(row[r]) * {} + (column[p] + i) / {}", sink.to.pitch(), group);
+          : fmt::format("int64_t({}) * {} + (column[p] + i) / {}", row, sink.to.pitch(), group);
   const std::string old = sink.kind == Sink::Kind::add
                               ? fmt::format(" + Pack<{}, 1>::load({}, {})[0]", type, to, place)
                               : "";

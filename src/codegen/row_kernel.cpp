@@ -123,6 +123,10 @@ class RowKernel {
     if (scatter_ != nullptr) {
       text_.line("const int at = row[slot] = coming[slot];");
       text_.line("coming[slot] = order[min(place + {}, body.rows - 1)];", layout_.rows);
+    } else if (body_.picks) {
+      text_.line("valid[slot] &= {}[min(place, body.rows - 1)] >= 0;",
+                 code_.binding.pointer(body_.picks, "const int32_t"));
+      text_.line("const int at = row[slot] = valid[slot] ? place : 0;");
     } else {
       text_.line("const int at = row[slot] = min(place, body.rows - 1);");
     }
@@ -225,7 +229,10 @@ class RowKernel {
         layout_.values);
     const std::string to = fmt::format("{} + int64_t(key[r]) * {} + column[p]",
                                        code_.binding.pointer(sink.to, "float"), sink.to.pitch());
-    if (writer_.moves_whole_packs({body_.cols}, sink.to)) {
+    if (sink.overwrites) {
+      text_.line("else Pack<DType::f32, {}>::of([&](int i) {{ return run[p][i]; }}).store({}, 0);",
+                 layout_.values, to);
+    } else if (writer_.moves_whole_packs({body_.cols}, sink.to)) {
       text_.line("else add_to<{}>({}, run[p]);", layout_.values, to);
     } else {
       text_.line("else STOKER_EACH(i, {}) add_to<1>({} + i, run[p] + i);", layout_.values, to);

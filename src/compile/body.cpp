@@ -25,13 +25,13 @@ const Sink* Body::find(Sink::Kind kind) const {
 }
 
 Operands Body::operands() {
-  Operands all;
+  Operands all{{&picks}, {}, {}};
   for (Source& source : sources) all.with({{&source.value, &source.scale, &source.index}, {}, {}});
   for (Sink& sink : sinks) {
-    const bool overwrites =
-        sink.kind == Sink::Kind::store || sink.kind == Sink::Kind::store_transposed;
+    const bool overwrites = (sink.kind == Sink::Kind::store && !sink.index) ||
+                            sink.kind == Sink::Kind::store_transposed;
     (overwrites ? all.writes : all.updates).push_back(&sink.to);
-    all.with({{&sink.order, &sink.keys}, {}, {}}).with(sink.fp8);
+    all.with({{&sink.order, &sink.keys, &sink.index}, {}, {}}).with(sink.fp8);
   }
   return all;
 }

@@ -69,7 +69,9 @@ struct Sink {
   int32_t step = 0;
   Value to;
   Fp8Values fp8;
-  Value order, keys;  // for a scatter: the rows sorted by their index, and those indices
+  Value order, keys;        // for a scatter: the rows sorted by their index, and those indices
+  bool overwrites = false;  // a scatter sets the rows that it reaches
+  Value index;              // for a store: the row to write for each of the body's rows
 };
 
 // The work of one generated kernel, or of one heavy op's epilogue: scalar arithmetic on each
@@ -84,6 +86,8 @@ struct Body {
   std::vector<Step> steps;
   std::vector<Sink> sinks;
   std::vector<std::string> labels;  // of what went into it
+  // Optional, i32, in a kernel of its own: rows with a negative entry are skipped. Row 0 never is.
+  Value picks;
 
   explicit operator bool() const { return !sinks.empty(); }
 

@@ -46,7 +46,11 @@ int64_t untouched_bytes(KernelOp& op) {
       return table.row_range(0, std::max<int64_t>(table.rows - body->rows, 0)).bytes();
     };
     for (const Source& source : body->sources) bytes += source.index ? unvisited(source.value) : 0;
-    if (const Sink* scatter = body->find(Sink::Kind::scatter)) bytes += 2 * unvisited(scatter->to);
+    for (const Sink& sink : body->sinks) {
+      if (sink.kind != Sink::Kind::scatter && !sink.index) continue;
+      const int64_t unread = sink.overwrites || sink.index ? sink.to.bytes() : unvisited(sink.to);
+      bytes += unvisited(sink.to) + unread;
+    }
   }
   return bytes;
 }

@@ -118,6 +118,36 @@ struct Sort {
   Operands operands() { return {{&index}, {&order, &keys}, {}}; }
 };
 
+// Gives each distinct one of the sorted `keys` a row of a sparse gradient. With `start` = first +
+// pass * stride, a key that begins at place i has the slot start + i, and rows[slot] is that key.
+// The other slots from `start` on, one for each key, get -1.
+struct Slots {
+  static constexpr const char* kName = "slots";
+  Value keys, pass;  // i32
+  Value slots, rows;
+  int64_t first = 0, stride = 0;
+  Operands operands() { return {{&keys, &pass}, {&slots}, {&rows}}; }
+};
+
+// Adds the slots of each row of a table into the first of them, in order, and gives the others -1.
+// No row occurs twice in a segment.
+struct MergeSlots {
+  static constexpr const char* kName = "merge_slots";
+  Value rows, values;
+  int64_t segment = 0;  // slots
+  int64_t limit = 0;    // above every row
+  Operands operands() { return {{}, {}, {&rows, &values}}; }
+};
+
+// ir::Op::scan_match, from i32 to i64.
+struct Match {
+  static constexpr const char* kName = "match";
+  Value ids, out;
+  int64_t length = 0;  // of a sequence
+  int64_t longest = 0;
+  Operands operands() { return {{&ids}, {&out}, {}}; }
+};
+
 // Each column's running sum or maximum along each sequence.
 struct Scan {
   static constexpr const char* kName = "scan";
@@ -207,9 +237,10 @@ struct Muon {
 
 namespace stoker {
 
-using KernelOp = std::variant<op::Rows, op::Matmul, op::Attention, op::AttentionBackward,
-                              op::CrossEntropy, op::OddsLoss, op::Sort, op::Scan, op::QuantizeGroup,
-                              op::Sum, op::Zero, op::Convert, op::Muon>;
+using KernelOp =
+    std::variant<op::Rows, op::Matmul, op::Attention, op::AttentionBackward, op::CrossEntropy,
+                 op::OddsLoss, op::Sort, op::Slots, op::MergeSlots, op::Match, op::Scan,
+                 op::QuantizeGroup, op::Sum, op::Zero, op::Convert, op::Muon>;
 
 const char* name_of(const KernelOp& op);
 

@@ -20,6 +20,14 @@ void validate_batch(const Config& config) {
                train.batch_tokens, train.sequence_length,
                round_up(train.batch_tokens, train.sequence_length));
   }
+  if (const int64_t parts = int64_t{1} << train.batch_doublings;
+      train.step_sequences() % parts != 0) {
+    fail_input(
+        "train.batch_doublings ({}) starts with 1/{} of a step's {} sequences, which is no whole "
+        "number; lower it, or try train.batch_tokens={}",
+        train.batch_doublings, parts, train.step_sequences(),
+        round_up(train.batch_tokens, parts * train.sequence_length));
+  }
   if (train.micro_batch > 0 && train.step_sequences() % train.micro_batch != 0) {
     fail_input(
         "train.micro_batch ({}) does not divide the {} sequences of a step (train.batch_tokens {} "
@@ -33,6 +41,13 @@ void validate_batch(const Config& config) {
 int64_t TrainConfig::last_step() const {
   const int64_t by_tokens = ceil_div(tokens, batch_tokens);
   return steps > 0 && by_tokens > 0 ? std::min(steps, by_tokens) : std::max(steps, by_tokens);
+}
+
+double TrainConfig::share_spent(int64_t steps_done, int64_t tokens_done) const {
+  const auto share = [](int64_t used, int64_t budget) {
+    return budget > 0 ? static_cast<double>(used) / static_cast<double>(budget) : 0;
+  };
+  return std::max(share(steps_done, steps), share(tokens_done, round_up(tokens, batch_tokens)));
 }
 
 void validate(const Config& config) {
@@ -85,7 +100,9 @@ std::vector<std::string> resume_conflicts(const Config& before, const Config& no
   Config scratch;
   const std::vector<Key> keys = keys_of(scratch);
   // Any other schedule is stretched over the budget, so the steps taken would have differed.
-  const bool open_ended = now.optim.schedule == ScheduleKind::constant && now.train.warmup == 0;
+  const bool open_ended = now.optim.schedule == ScheduleKind::constant && now.train.warmup == 0 &&
+                          !now.train.grows() && now.optim.average == 0 &&
+                          now.optim.muon_warmdown == 0 && now.optim.table_warmdown == 0;
 
   std::vector<std::string> conflicts;
   for (const Change& change : changes(before, now)) {

@@ -50,11 +50,18 @@ struct TrainConfig {
   KernelChoice kernels = KernelChoice::automatic;
   bool check_kernels = true;
   FastestChoice fastest = FastestChoice::automatic;
+  int64_t batch_doublings = 0;
+  int64_t window_doublings = 0;
+  double growth = 0.5;
 
+  bool grows() const { return batch_doublings > 0 || window_doublings > 0; }
   int64_t step_sequences() const { return batch_tokens / sequence_length; }
 
-  // The step on which a budget in steps or tokens ends; 0 when there is neither.
+  // The step on which a budget in steps or tokens ends; 0 when there is neither. A growing batch
+  // takes more steps than this to spend a budget in tokens.
   int64_t last_step() const;
+  // Of those two budgets, the one that is further spent.
+  double share_spent(int64_t steps_done, int64_t tokens_done) const;
 };
 
 struct DataConfig {

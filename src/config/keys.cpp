@@ -38,8 +38,8 @@ Key::Choice choice(Enum& field, std::vector<std::string_view> names) {
 
 std::vector<Key> shape_keys(ModelConfig& m) {
   return {
-      {"model.family", choice(m.family, {"decoder", "nanochat"}),
-       "which built-in model these keys describe: decoder or nanochat", kLater},
+      {"model.family", choice(m.family, {"decoder", "nanochat", "frontier"}),
+       "which built-in model these keys describe: decoder, nanochat or frontier", kLater},
       {"model.layers", whole(m.layers, 1, kMostLayers), "transformer blocks"},
       {"model.width", whole(m.width, 1, kMostChannels), "channels of the residual stream", kSize},
       {"model.heads", whole(m.heads, 1, 1024), "query heads", kDerivedSize},
@@ -108,6 +108,30 @@ std::vector<Key> option_keys(ModelConfig& m) {
   };
 }
 
+std::vector<Key> frontier_keys(ModelConfig& m) {
+  return {
+      {"model.input_ngrams", Key::Word{&m.input_ngrams},
+       "a digit for each n-gram table that is added to the embedding; 0: none", kLater},
+      {"model.value_ngrams", Key::Word{&m.value_ngrams},
+       "a digit for each layer, repeated: the n-grams added to its v; 0: none", kLater},
+      {"model.ngram_rows", whole(m.ngram_rows, 0, kMostBatchTokens),
+       "rows of each n-gram table; 0: no tables", kDerivedSize | kLater},
+      {"model.match", whole(m.match, 0, 1024),
+       "embed what followed the longest earlier match, of up to this many tokens", kLater},
+      {"model.near_match", whole(m.near_match, 0, 1024), "the same for a second, shorter match",
+       kLater},
+      {"model.match_pointer", &m.match_pointer, "a gate raises the logits of the matches' tokens",
+       kLater},
+      {"model.key_shift", &m.key_shift, "in full layers, half of k comes from the token before",
+       kLater},
+      {"model.head_norm", &m.head_norm, "RMSNorm on each head of attention's result", kLater},
+      {"model.head_gate", &m.head_gate, "a gate on each head of attention's result", kLater},
+      {"model.mlp_output_norm", &m.mlp_output_norm, "RMSNorm on the MLP's result", kLater},
+      {"model.activation_shift", real(m.activation_shift, -1e30),
+       "subtracted before the activation", kLater},
+  };
+}
+
 std::vector<Key> optim_keys(OptimConfig& o) {
   return {
       {"optim.kind", choice(o.kind, {"adamw", "muon"}),
@@ -126,6 +150,14 @@ std::vector<Key> optim_keys(OptimConfig& o) {
       {"optim.warmup_steps", whole(o.warmup_steps), "warm-up in steps, in place of train.warmup"},
       {"optim.warmdown", share(o.warmdown), "share of the budget in which wsd and trapezoid fall"},
       {"optim.round_warmdown", &o.round_warmdown, "trapezoid falls for a whole number of steps"},
+      {"optim.muon_warmdown", share(o.muon_warmdown),
+       "with muon: a longer, linear fall for its matrices; 0: none"},
+      {"optim.average", share(o.average),
+       "the model is the mean of the weights over this last share of the budget"},
+      {"optim.table_lr", real(o.table_lr), "RMSProp's rate for sparse tables"},
+      {"optim.table_beta2", beta(o.table_beta2), "its beta, for each step that reads a row"},
+      {"optim.table_warmdown", share(o.table_warmdown),
+       "share of the budget in which that rate falls"},
       {"optim.final_lr_share", share(o.final_lr_share), "the last rate, as a share of the peak"},
       {"optim.embed_lr", real(o.embed_lr), "with muon: rate of the embedding tables"},
       {"optim.head_lr", real(o.head_lr), "with muon: rate of the head"},
@@ -162,6 +194,11 @@ std::vector<Key> train_keys(TrainConfig& t) {
       {"train.warmup", share(t.warmup), "warm-up as a share of the budget"},
       {"train.batch_tokens", whole(t.batch_tokens, 1, kMostBatchTokens),
        "tokens of one optimizer step", kSize},
+      {"train.batch_doublings", whole(t.batch_doublings, 0, 4),
+       "the batch starts smaller, and doubles this often"},
+      {"train.window_doublings", whole(t.window_doublings, 0, 4),
+       "the same for what each attention sees"},
+      {"train.growth", share(t.growth), "share of the budget by which both are fully grown"},
       {"train.sequence_length", whole(t.sequence_length, 1, kMostPositions),
        "tokens of a training sequence, at most model.context", kDerivedSize},
       {"train.micro_batch", whole(t.micro_batch, 0, kMostBatchTokens),
@@ -228,8 +265,8 @@ std::vector<Key> run_keys(Config& c) {
 std::vector<Key> keys_of(Config& config) {
   std::vector<Key> keys;
   for (const std::vector<Key>& part :
-       {shape_keys(config.model), option_keys(config.model), optim_keys(config.optim),
-        train_keys(config.train), run_keys(config)}) {
+       {shape_keys(config.model), option_keys(config.model), frontier_keys(config.model),
+        optim_keys(config.optim), train_keys(config.train), run_keys(config)}) {
     keys.insert(keys.end(), part.begin(), part.end());
   }
   return keys;

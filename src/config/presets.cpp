@@ -93,6 +93,7 @@ std::vector<std::pair<std::string_view, Preset>> presets() {
   return {
       {"tiny", tiny()},
       {"autoresearch", autoresearch()},
+      {"frontier", frontier_preset(autoresearch())},
       {"nanochat", nanochat_preset(autoresearch())},
       {"gpt2", gpt2(12, 768, 6e-4)},
       {"gpt2-medium", gpt2(24, 1024, 3e-4)},
@@ -122,6 +123,7 @@ Preset preset_named(std::string_view name) {
 }
 
 std::string_view preset_for(const ModelConfig& model) {
+  if (model.family == Family::frontier) return "frontier";
   if (model.family == Family::nanochat) return "nanochat";
   if (model.norm == NormKind::rms_gainless) return "autoresearch";
   return model.norm == NormKind::layer ? "gpt2" : "llama";

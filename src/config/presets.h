@@ -18,7 +18,8 @@ struct Preset {
   Dial derive_recipe = nullptr;  // once the shape is known; not when an earlier recipe is kept
 };
 
-// It is written as changes to `autoresearch`.
+// These are written as changes to `autoresearch`.
+Preset frontier_preset(Preset autoresearch);
 Preset nanochat_preset(Preset autoresearch);
 
 std::vector<std::string_view> preset_names();

@@ -1,6 +1,7 @@
 #include "config/settings.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "config/keys.h"
 #include "config/presets.h"
@@ -75,7 +76,8 @@ void derive_batch(const Settings& settings, Config& config) {
   TrainConfig& train = config.train;
   if (train.sequence_length == 0) train.sequence_length = config.model.context;
   if (!settings.has("train.batch_tokens")) {
-    const int64_t unit = train.sequence_length * std::max<int64_t>(train.micro_batch, 1);
+    const int64_t unit = train.sequence_length * std::lcm(std::max<int64_t>(train.micro_batch, 1),
+                                                          int64_t{1} << train.batch_doublings);
     train.batch_tokens = round_up(train.batch_tokens, unit);
   }
 }

@@ -17,6 +17,11 @@ struct ConfigDefaults {
   std::optional<ModelConfig> model;  // of the weights that the run starts from
   std::optional<int64_t> vocab;      // of the data's tokenizer
   std::optional<Config> recipe;  // an earlier run's settings, in place of a preset; needs `model`
+
+  // For a preset that sizes itself. Without them it takes an H100, and data that never runs out.
+  double bf16_tflops = 0;
+  int64_t memory_bytes = 0;
+  int64_t data_tokens = 0;
 };
 
 // What the user wrote: a preset's name, and keys with their values as text. Each add_ call is one

@@ -22,13 +22,6 @@ void require(bool holds, Op op, const std::vector<Expr>& operands, std::string_v
              origin.layer < 0 ? "" : fmt::format(" in layer {}", origin.layer), need);
 }
 
-// SplitMix64's finaliser.
-Expr scrambled(Expr x) {
-  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
-  x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
-  return x ^ (x >> 31);
-}
-
 // An op that moves the elements of x, whatever their type.
 Expr moved(Op op, Expr x, Shape shape, int64_t a = 0, int64_t b = 0) {
   return make(*x.graph, {op, {x.id}, shape, a, b, 0, x.node().is_int});
@@ -179,12 +172,26 @@ Expr shift(Expr x, int64_t by) { return along_sequence(Op::shift, x, by); }
 Expr running_sum(Expr x) { return along_sequence(Op::scan_sum, as_float(x), 0); }
 Expr running_max(Expr x) { return along_sequence(Op::scan_max, as_float(x), 0); }
 
+Expr scrambled(Expr x) {
+  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
+  x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
+  return x ^ (x >> 31);
+}
+
 Expr uniform(Expr seeds, int64_t cols) {
   constexpr int64_t kBits = 24;
   Graph& graph = graph_of(seeds);
   const Expr stream =
       scrambled(seeds * (int64_t{1} << 32) + position(graph)) + (graph.serial() << 32);
   return (scrambled(stream + column(graph, cols)) >> (64 - kBits)) * (1.0 / (1 << kBits));
+}
+
+Match longest_match(Expr ids, int64_t longest) {
+  constexpr int64_t kMostIds = std::numeric_limits<int32_t>::max();
+  require(ids.shape() == Shape{kTokens, 1} && ids.node().is_int && longest > 0 && longest <= 1024,
+          Op::scan_match, {ids}, "one integer for each token, and a length from 1 to 1024");
+  const Expr both = along_sequence(Op::scan_match, as_index(ids, kMostIds), longest);
+  return {both >> 32, both & kMostIds};
 }
 
 Expr as_index(Expr x, int64_t count) {

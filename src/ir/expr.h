@@ -109,9 +109,20 @@ Expr shift(Expr x, int64_t by = 1);
 Expr running_sum(Expr x);
 Expr running_max(Expr x);  // passes no gradient
 
+// SplitMix64's finaliser: each bit of the integer x changes about half of the result's.
+Expr scrambled(Expr x);
+
 // (tokens, cols) numbers from 0 to 1, which follow from each token's seed and position. Each call
 // gives others.
 Expr uniform(Expr seeds, int64_t cols);
+
+// Looks for the longest run of ids, up to `longest`, that ends at each token and also ended earlier
+// in its sequence. Of equally long ones the latest counts. Both results are 0 if there is none.
+struct Match {
+  Expr length;
+  Expr next;  // the id that followed the earlier run
+};
+Match longest_match(Expr ids, int64_t longest);
 
 // x as an integer from 0 to count - 1.
 Expr as_index(Expr x, int64_t count);

@@ -62,9 +62,10 @@ enum class Op : uint8_t {
   shift,     // the row `a` tokens earlier in the sequence, or zeros
   scan_sum,  // along the sequence; backwards if `a`
   scan_max,
-  gather,   // (table, row numbers)
-  scatter,  // (rows, row numbers): the sum of the rows that have each number
-  total,    // the sum of each column, or of everything
+  scan_match,  // longest_match of up to `a` ids: its length << 32, plus the id that came next
+  gather,      // (table, row numbers)
+  scatter,     // (rows, row numbers): the sum of the rows that have each number
+  total,       // the sum of each column, or of everything
 
   // Heavy ops.
   matmul,     // `a` is a MatmulLayout; a forward one uses the weight's rows from `b`
@@ -88,7 +89,7 @@ const char* name_of(Op op);
 constexpr bool is_leaf(Op op) { return op <= Op::column; }
 constexpr bool is_scalar(Op op) { return op >= Op::add && op <= Op::copy; }
 constexpr bool is_reduction(Op op) { return op == Op::row_sum || op == Op::row_max; }
-constexpr bool is_scan(Op op) { return op == Op::scan_sum || op == Op::scan_max; }
+constexpr bool is_scan(Op op) { return op >= Op::scan_sum && op <= Op::scan_match; }
 
 // These have a hand-written kernel, which takes its operands from memory.
 constexpr bool is_heavy(Op op) { return is_scan(op) || (op >= Op::matmul && op <= Op::odds_loss); }

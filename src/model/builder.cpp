@@ -4,7 +4,9 @@
 
 #include "core/arithmetic.h"
 #include "core/error.h"
+#include "ir/rewriter.h"
 #include "model/decoder.h"
+#include "model/frontier.h"
 #include "model/nanochat.h"
 
 namespace stoker {
@@ -26,6 +28,8 @@ TracedModel trace(const ModelConfig& config) {
   switch (config.family) {
     case Family::nanochat:
       return define<Nanochat>(config);
+    case Family::frontier:
+      return define<Frontier>(config);
     case Family::decoder:
       break;
   }
@@ -43,7 +47,19 @@ TracedModel ModelBuilder::finish() {
     fail_input("the model's loss must be one float for each token, such as head_loss gives");
   }
   graph.roots = {result.id};
-  return {std::move(graph), std::move(parameters_)};
+  if (parameters_.tables().empty()) return {std::move(graph), std::move(parameters_)};
+
+  const std::map<int64_t, int64_t> moved = parameters_.put_tables_last();
+  ir::Rewriter rewriter(graph);
+  ir::Graph in_place = rewriter.run([&](ir::Id id) {
+    ir::Node node = rewriter.translated(id);
+    if (node.op == ir::Op::parameter) {  // it may be a slice of one
+      const auto [from, to] = *std::prev(moved.upper_bound(node.a));
+      node.a += to - from;
+    }
+    return make(rewriter.to, node);
+  });
+  return {std::move(in_place), std::move(parameters_)};
 }
 
 std::string ModelBuilder::full_name(const std::string& name) const {
@@ -85,6 +101,12 @@ Expr ModelBuilder::embedding(const std::string& name, Expr ids, int64_t rows, in
                              Init init) {
   const ir::Label label(graph, name);
   return gather(matrix(name, rows, cols, init, Role::embedding), ids);
+}
+
+Expr ModelBuilder::sparse_embedding(const std::string& name, Expr ids, int64_t rows, int64_t cols,
+                                    Init init) {
+  const ir::Label label(graph, name);
+  return gather(matrix(name, rows, cols, init, Role::table), ids);
 }
 
 Expr ModelBuilder::linear(const std::string& name, Expr x, int64_t outputs, Init init, bool bias) {

@@ -64,6 +64,10 @@ class ModelBuilder {
 
   // A learned table's row for each token.
   Expr embedding(const std::string& name, Expr ids, int64_t rows, int64_t cols, Init init);
+  // The same, for a table so large that a step should pay only for the rows that it reads. The
+  // optimizer leaves the other rows and their state as they are.
+  Expr sparse_embedding(const std::string& name, Expr ids, int64_t rows, int64_t cols,
+                        Init init = {});
 
   Expr linear(const std::string& name, Expr x, int64_t outputs, Init init, bool bias = false);
   // Several projections of one input. Each is a parameter of its own, and they share their

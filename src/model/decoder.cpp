@@ -31,22 +31,29 @@ Expr Decoder::loss() {
   const Expr x = trunk(embed());
   enter_layer(-1);
   const Expr n = norm("final_norm", x);
-  const Expr head =
-      config.tied_head
-          ? matrix("embed", config.vocab, config.width, {}, Role::embedding)
-          : matrix("head", config.vocab, config.width, normal_init(config.head_std), Role::head);
+  const Expr weight = head();
   const Label label(graph, "head");
-  return head_loss(n, head, targets, config.vocab, config.logit_cap);
+  return head_loss(n, weight, targets, config.vocab, config.logit_cap);
+}
+
+Expr Decoder::head() {
+  if (config.tied_head) return matrix("embed", config.vocab, config.width, {}, Role::embedding);
+  return matrix("head", config.vocab, config.width, normal_init(config.head_std), Role::head);
 }
 
 Expr Decoder::embed() {
+  const Expr x = look_up();
+  return config.embed_norm ? rms(x) : x;
+}
+
+Expr Decoder::look_up() {
   const Init init = normal_init(config.embed_std);
   Expr x = embedding("embed", tokens, config.vocab, config.width, init);
   if (config.scaled_embed) x = x * std::sqrt(static_cast<double>(config.width));
   if (config.positions == Positions::learned) {
     x = x + embedding("positions", position(), config.context, config.width, init);
   }
-  return config.embed_norm ? rms(x) : x;
+  return x;
 }
 
 Expr Decoder::trunk(Expr x0) {

@@ -14,6 +14,8 @@ class Decoder : public ModelBuilder {
   Expr loss() override;
 
   virtual Expr embed();
+  // The embedding before its norm.
+  virtual Expr look_up();
   virtual Expr trunk(Expr x0);
   // One layer. It calls enter_layer.
   virtual Expr block(int64_t index, Expr x, Expr x0);
@@ -27,6 +29,9 @@ class Decoder : public ModelBuilder {
   // The MLP's, unless that is gated.
   virtual Expr activation(Expr h);
   virtual Expr norm(const std::string& name, Expr x);
+
+  // The head's weight, with a row for each id. Call it outside the layers.
+  Expr head();
 
   // With no gain, over each `group` columns or the whole row.
   Expr rms(Expr x, int64_t group = 0) { return rms_norm(x, epsilon_, group); }

@@ -51,6 +51,13 @@ Expr layer_norm(Expr x, ir::Operand epsilon) {
 
 Expr earlier(Expr x, int64_t by) { return where(position(graph_of(x)) < by, x, shift(x, by)); }
 
+Expr ngram_hash(Expr ids, int64_t order, int64_t rows, int64_t salt) {
+  const ir::Label label(ids, "ngram_hash");
+  Expr hash = ids + (salt << 32);
+  for (int64_t back = 1; back < order; ++back) hash = hash * 0x9E3779B97F4A7C15 + shift(ids, back);
+  return scrambled(hash) % rows;
+}
+
 Expr document_starts(Expr tokens, int64_t separator) {
   const ir::Label label(tokens, "document_starts");
   return running_max(where(equal(tokens, separator), position(*tokens.graph), 0));

@@ -21,6 +21,10 @@ Expr layer_norm(Expr x, ir::Operand epsilon);
 // Each token gets the row of the one `by` before it. The first ones keep their own.
 Expr earlier(Expr x, int64_t by = 1);
 
+// A number from 0 to rows - 1 that follows from each token's last `order` ids. Each `salt` makes
+// other n-grams collide.
+Expr ngram_hash(Expr ids, int64_t order, int64_t rows, int64_t salt = 0);
+
 // For each token, the position of the latest `separator` at or before it, or else 0.
 Expr document_starts(Expr tokens, int64_t separator);
 

@@ -26,8 +26,34 @@ void validate_sizes(const ModelConfig& config) {
   expect_within("context", config.context, 1, kLargestSize);
   expect_within("window", config.window, 0, kLargestSize);
   expect_within("document_separator", config.document_separator, -1, config.vocab - 1);
-  if (config.value_embeddings)
+  if (config.value_embeddings || config.family == Family::frontier) {
     expect_within("gate_channels", config.gate_channels, 1, config.width);
+  }
+}
+
+void validate_frontier_parts(const ModelConfig& config) {
+  for (const auto& [key, digits] :
+       {std::pair{"input_ngrams", &config.input_ngrams}, {"value_ngrams", &config.value_ngrams}}) {
+    if (!digits->empty() && digits->find_first_not_of("0123456789") == std::string::npos) continue;
+    fail_input("model.{} is '{}'; give a digit for each n-gram's length, as in 23, or 0 for none",
+               key, *digits);
+  }
+  const std::pair<const char*, bool> parts[] = {{"input_ngrams", config.input_ngrams != "0"},
+                                                {"value_ngrams", config.value_ngrams != "0"},
+                                                {"ngram_rows", config.ngram_rows > 0},
+                                                {"match", config.match > 0},
+                                                {"near_match", config.near_match > 0},
+                                                {"match_pointer", config.match_pointer},
+                                                {"key_shift", config.key_shift},
+                                                {"head_norm", config.head_norm},
+                                                {"head_gate", config.head_gate},
+                                                {"mlp_output_norm", config.mlp_output_norm},
+                                                {"activation_shift", config.activation_shift != 0}};
+  for (const auto& [key, is_on] : parts) {
+    if (!is_on || config.family == Family::frontier) continue;
+    fail_input("model.{} is a part of the frontier model alone; set model.family=frontier too",
+               key);
+  }
 }
 
 }  // namespace
@@ -53,6 +79,7 @@ int64_t ModelConfig::padded_vocab() const { return round_up(vocab, 128); }
 
 void validate(const ModelConfig& config) {
   validate_sizes(config);
+  validate_frontier_parts(config);
   if (config.heads % config.kv_heads != 0) {
     fail_input("model.kv_heads is {}, which does not divide model.heads ({}); choose a divisor",
                config.kv_heads, config.heads);

@@ -37,7 +37,7 @@ enum class InitKind : uint8_t {
 };
 
 // The models that are built in. Each is the Decoder, or derives from it.
-enum class Family : uint8_t { decoder, nanochat };
+enum class Family : uint8_t { decoder, nanochat, frontier };
 
 struct CapturedModel;
 struct ModelConfig;
@@ -99,6 +99,19 @@ struct ModelConfig {
   bool branch_norm = false;       // a norm follows attention and the MLP too
   bool scaled_embed = false;      // the embedding is multiplied by sqrt(width)
   Family family = Family::decoder;
+
+  // The parts of Family::frontier. The two lists have a digit for each n-gram's order, or 0.
+  std::string input_ngrams = "0";
+  std::string value_ngrams = "0";  // repeats over the layers
+  int64_t ngram_rows = 0;          // of each table; 0: there are none
+  int64_t match = 0;               // the longest run of tokens that is looked for earlier on
+  int64_t near_match = 0;          // the same; a short one finds a more recent run
+  bool match_pointer = false;
+  bool key_shift = false;
+  bool head_norm = false;
+  bool head_gate = false;
+  bool mlp_output_norm = false;
+  double activation_shift = 0;
 
   bool operator==(const ModelConfig&) const = default;
 

@@ -27,6 +27,25 @@ int64_t Parameters::count() const {
   return total;
 }
 
+std::map<int64_t, int64_t> Parameters::put_tables_last() {
+  std::map<int64_t, int64_t> moved;
+  std::vector<Parameter> sorted;
+  int64_t next = 0;
+  for (const bool are_tables : {false, true}) {
+    for (const Parameter& parameter : list_) {
+      if ((parameter.role == Role::table) != are_tables) continue;
+      sorted.emplace_back(parameter).offset = moved[parameter.offset] = next;
+      next += padded_end(parameter) - parameter.offset;
+    }
+  }
+  list_ = std::move(sorted);
+  return moved;
+}
+
+std::span<const Parameter> Parameters::dense() const {
+  return {list_.begin(), std::ranges::find(list_, Role::table, &Parameter::role)};
+}
+
 int64_t Parameters::padded_end(const Parameter& parameter) const {
   const auto next = std::ranges::upper_bound(list_, parameter.offset, {}, &Parameter::offset);
   return next == list_.end() ? padded_size_ : next->offset;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
@@ -9,7 +10,15 @@
 namespace stoker {
 
 // What a parameter is for, which decides its optimizer and rate.
-enum class Role : uint8_t { embedding, head, matrix, vector, residual_scale, embed_scale };
+enum class Role : uint8_t {
+  embedding,
+  head,
+  matrix,
+  vector,
+  residual_scale,
+  embed_scale,
+  table,  // an embedding of which a step updates only the rows that it reads
+};
 
 struct Init {
   enum class Kind : uint8_t { constant, normal, uniform, ramp };
@@ -46,6 +55,13 @@ class Parameters {
   const std::vector<Parameter>& list() const { return list_; }
   int64_t padded_size() const { return padded_size_; }
   int64_t count() const;
+
+  // Moves the tables behind the rest. Gives each parameter's new offset, by its old one.
+  std::map<int64_t, int64_t> put_tables_last();
+  // After that: those with a gradient for each element, where they end, and the tables.
+  std::span<const Parameter> dense() const;
+  int64_t dense_size() const { return tables().empty() ? padded_size_ : tables().front().offset; }
+  std::span<const Parameter> tables() const { return std::span(list_).subspan(dense().size()); }
 
   // Where the next parameter starts.
   int64_t padded_end(const Parameter& parameter) const;

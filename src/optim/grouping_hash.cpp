@@ -22,9 +22,14 @@ std::string grouping_hash(const OptimConfig& config, const ModelConfig& model) {
       if (muon.balance_rows || muon.fixed_norm || muon.norm_margin != MuonRule{}.norm_margin) {
         sum.add(fmt::format("{} {} {}\n", muon.norm_margin, muon.balance_rows, muon.fixed_norm));
       }
+      if (group.schedule || group.ceiling) {
+        Update update(1);
+        update.set(update.weights, group.schedule_in(update));
+        sum.add(to_string(update.graph));
+      }
     } else if (group.rule) {
       Update update(1);
-      if (group.schedule) update.schedule = group.schedule(update.progress);
+      update.schedule = group.schedule_in(update);
       update.set(update.weights, group.rule(update));
       sum.add(to_string(update.graph));
     }

@@ -65,6 +65,12 @@ struct OptimConfig {
   DecaySchedule decay_schedule = DecaySchedule::linear;
   bool round_warmdown = false;  // trapezoid falls for a whole number of steps
 
+  double muon_warmdown = 0;
+  double table_lr = 0.3;
+  double table_beta2 = 0.999;
+  double table_warmdown = 0;
+  double average = 0;
+
   bool operator==(const OptimConfig&) const = default;
 };
 

@@ -23,11 +23,9 @@ ParameterGroup group_of(const Parameter& parameter, const OptimConfig& config,
     fail_input("the group '{}' cannot update {}; give it a rule, or for a matrix Muon", group.name,
                parameter.name);
   }
-  if (group.muon && (group.rule || group.schedule)) {
-    fail_input(
-        "the group '{}' has Muon, which takes neither a rule nor a schedule; reset its muon, or "
-        "leave them out",
-        group.name);
+  if (group.muon && (group.rule || parameter.role == Role::table)) {
+    fail_input("the group '{}' has Muon, which takes neither a rule nor a table; reset its muon",
+               group.name);
   }
   return group;
 }
@@ -44,7 +42,7 @@ bool treats_each_alone(const ir::Graph& rule) {
 
 // Gives the new weights.
 Expr trace_rule(const ParameterGroup& group, Update& update) {
-  if (group.schedule) update.schedule = group.schedule(update.progress);
+  update.schedule = group.schedule_in(update);
   const Expr result = broadcast(group.rule(update), update.weights.shape());
   if (!treats_each_alone(update.graph)) {
     fail_input("the rule of the group '{}' must treat each weight alone; use only scalar ops",
@@ -87,26 +85,39 @@ class UpdateBuilder {
              held > 0 ? all.view(from - start, 1, held) : Value{}, from - parameter.offset);
       }
     }
-    if (own.weights) {
-      update.graph.roots.push_back(
-          update.graph.add({ir::Op::output, {result.id}, result.shape(), std::ssize(frame.bound)}));
-      frame.bound.push_back(own.weights);
-    }
-    if (size == 0) return;
+    if (size > 0) append_rule(group, update, result, frame, own.weights);
+  }
 
-    // A second kernel would read what the first had already overwritten.
-    const size_t before = graph_.nodes.size();
-    compile_into(graph_, update.graph, frame, target_);
-    if (graph_.nodes.size() != before + 1) {
-      fail_input("the rule of the group '{}' does not fit one kernel; give it fewer states",
-                 group.name);
+  // The body has a row for each slot, and reaches the weights and their state through its row.
+  void by_rows_read(const Parameter& table, const ParameterGroup& group,
+                    const SparseGradient* gradient) {
+    Update update(table.cols());
+    const Expr result = update.set(update.weights, trace_rule(group, update));
+    const op::ParameterSlice own = slice(table.offset, table.rows(), table.cols());
+    Frame frame{.bound = {own.master, {}, settings_.view(0, 1, settings_.size())}};
+    for (const std::string& name : update.states) {
+      frame.bound.push_back(allocate(table.rows(), table.cols()));
+      state.tensors.push_back({name + "." + table.name, table.shape, frame.bound.back()});
+    }
+    if (gradient == nullptr) return;
+
+    frame.tokens = gradient->values.rows;
+    frame.bound[Update::kGradient] = gradient->values;
+    append_rule(group, update, result, frame, own.weights);
+    Body& body = std::get<op::Rows>(graph_.nodes.back().op).body;
+    body.picks = gradient->rows;
+    for (Sink& sink : body.sinks) sink.index = body.picks;
+    for (Source& source : body.sources) {
+      if (source.value.is_in(Region::master) || source.value.is_in(Region::optimizer)) {
+        source.index = body.picks;
+      }
     }
   }
 
   // Matrices of one shape share their launches.
-  void muon(std::span<const Parameter> group, const MuonRule& rule) {
-    op::Muon op{.settings = settings_, .rule = rule};
-    for (const Parameter& parameter : group) {
+  void muon(std::span<const Parameter> matrices, const ParameterGroup& group) {
+    op::Muon op{.rule = group.muon.value()};
+    for (const Parameter& parameter : matrices) {
       const int64_t rows = parameter.rows();
       const int64_t cols = parameter.cols();
       op::Muon::Matrix matrix;
@@ -118,12 +129,49 @@ class UpdateBuilder {
       list("muon_momentum.", parameter, parameter.shape, matrix.momentum);
       list("muon_variance.", parameter, {std::max(rows, cols)}, matrix.variance);
     }
-    if (!op.matrices.empty()) graph_.append(op, {Phase::update});
+    if (op.matrices.empty()) return;
+    op.settings = settings_of(group);
+    graph_.append(op, {Phase::update});
   }
 
   OptimizerState state;
 
  private:
+  // `rounded` is where the weights' bf16 copy goes, if they have one.
+  void append_rule(const ParameterGroup& group, Update& update, Expr result, Frame frame,
+                   Value rounded) {
+    if (rounded) {
+      update.graph.roots.push_back(
+          update.graph.add({ir::Op::output, {result.id}, result.shape(), std::ssize(frame.bound)}));
+      frame.bound.push_back(rounded);
+    }
+    // A second kernel would read what the first had already overwritten.
+    const size_t before = graph_.nodes.size();
+    compile_into(graph_, update.graph, frame, target_);
+    if (graph_.nodes.size() != before + 1) {
+      fail_input("the rule of the group '{}' does not fit one kernel; give it fewer states",
+                 group.name);
+    }
+  }
+
+  // Muon's kernels are hand-written, so a group's own schedule reaches them in a copy of these.
+  Value settings_of(const ParameterGroup& group) {
+    if (!group.schedule && !group.ceiling) return settings_;
+    Value& own = own_settings_[group.name];
+    if (own) return own;
+    own = graph_.temporary(1, settings_.size(), DType::f32);
+    Update update(1);
+    const ir::Label label(update.graph, "schedule");
+    const Expr all = update.schedule.in(0);
+    const Expr is_schedule = equal(column(update.graph, all.cols()), update.schedule.node().a);
+    const Expr changed = where(is_schedule, group.schedule_in(update), all);
+    update.graph.roots = {update.graph.add({ir::Op::output, {changed.id}, all.shape(), 0})};
+    compile_into(graph_, update.graph,
+                 {.tokens = 1, .bound = {own, {}, settings_.view(0, 1, settings_.size())}},
+                 target_);
+    return own;
+  }
+
   void list(const std::string& prefix, const Parameter& parameter,
             const std::vector<int64_t>& shape, Value held, int64_t held_from = 0) {
     const Value whole = sharded_ ? parameter.in(Region::gradients) : held;
@@ -152,16 +200,18 @@ class UpdateBuilder {
   Value settings_;
   bool sharded_;
   OwnedRange owned_;
+  std::map<std::string, Value> own_settings_;  // by group
 };
 
 }  // namespace
 
 OptimizerState append_update(Graph& graph, const Target& target, const Parameters& parameters,
                              const OptimConfig& config, const ModelConfig& model, Value settings,
-                             std::optional<OwnedRange> owned) {
+                             std::optional<OwnedRange> owned,
+                             std::span<const SparseGradient> sparse) {
   UpdateBuilder builder(graph, target, settings, owned);
   std::map<std::pair<std::vector<int64_t>, std::string>, std::vector<Parameter>> by_shape;
-  const std::vector<Parameter>& list = parameters.list();
+  const std::span<const Parameter> list = parameters.dense();
   for (auto first = list.begin(); first != list.end();) {
     const ParameterGroup group = group_of(*first, config, model);
     const auto last = std::find_if(first, list.end(), [&](const Parameter& next) {
@@ -179,10 +229,31 @@ OptimizerState append_update(Graph& graph, const Target& target, const Parameter
     for (size_t first = 0; first < alike.size(); first += op::Muon::kMostMatrices) {
       builder.muon(
           std::span(alike).subspan(first, std::min(op::Muon::kMostMatrices, alike.size() - first)),
-          group_of(alike.front(), config, model).muon.value());
+          group_of(alike.front(), config, model));
     }
   }
+
+  for (const Parameter& table : parameters.tables()) {
+    const auto gradient = std::ranges::find_if(
+        sparse, [&](const SparseGradient& one) { return one.table.offset == table.offset; });
+    builder.by_rows_read(table, group_of(table, config, model),
+                         gradient == sparse.end() ? nullptr : &*gradient);
+  }
   return std::move(builder.state);
+}
+
+void append_average(Graph& graph, const Target& target, const Parameters& parameters,
+                    Value settings, std::optional<OwnedRange> owned, OptimizerState& state) {
+  const Rule rule = [](Update& u) {
+    const ir::Label label(u.graph, "average");
+    const Expr old = u.state("average");
+    const Expr mean = u.set(old, (1 - u.schedule) * old + u.schedule * u.weights);
+    return where(u.progress < 1, u.weights, mean);
+  };
+  UpdateBuilder builder(graph, target, settings, owned);
+  builder.state = std::move(state);
+  builder.by_rule(parameters.dense(), parameters.dense_size(), {"average", rule});
+  state = std::move(builder.state);
 }
 
 std::vector<int64_t> zero_cuts(const Parameters& parameters, const OptimConfig& config,
@@ -198,7 +269,7 @@ std::vector<int64_t> zero_cuts(const Parameters& parameters, const OptimConfig& 
   const auto state_size = [&](const Parameter& one) {
     return is_muon(one) ? one.size() : states_of(one) * (parameters.padded_end(one) - one.offset);
   };
-  const std::vector<Parameter>& list = parameters.list();
+  const std::span<const Parameter> list = parameters.dense();
   int64_t total = 0;
   for (const Parameter& parameter : list) total += state_size(parameter);
 
@@ -216,7 +287,7 @@ std::vector<int64_t> zero_cuts(const Parameters& parameters, const OptimConfig& 
     }
     cuts.push_back(std::max(cut, cuts.back()));
   }
-  cuts.push_back(parameters.padded_size());
+  cuts.push_back(parameters.dense_size());
   return cuts;
 }
 

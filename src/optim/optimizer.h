@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "compile/graph.h"
+#include "compile/sparse_gradients.h"
 #include "compile/target.h"
 #include "model/model_config.h"
 #include "model/parameters.h"
@@ -38,12 +39,19 @@ struct OptimizerState {
 };
 
 // Appends one update of every parameter, or of the owned elements. `settings` holds an
-// UpdateSettings.
+// UpdateSettings. Tables have no owner: every rank updates the rows that are in `sparse`.
 OptimizerState append_update(Graph& graph, const Target& target, const Parameters& parameters,
                              const OptimConfig& config, const ModelConfig& model, Value settings,
-                             std::optional<OwnedRange> owned = {});
+                             std::optional<OwnedRange> owned = {},
+                             std::span<const SparseGradient> sparse = {});
 
-// ranks + 1 offsets that cut the flat parameters into ranges with about equal state. A rule's
+// Appends one step of the dense weights' running mean, and adds that mean to `state`. In
+// `settings`, `schedule` is the newest weights' share, and a `progress` of 1 puts the mean in their
+// place.
+void append_average(Graph& graph, const Target& target, const Parameters& parameters,
+                    Value settings, std::optional<OwnedRange> owned, OptimizerState& state);
+
+// ranks + 1 offsets that cut the dense parameters into ranges with about equal state. A rule's
 // parameters are cut anywhere, and Muon's matrices stay whole.
 std::vector<int64_t> zero_cuts(const Parameters& parameters, const OptimConfig& config,
                                const ModelConfig& model, int32_t ranks);

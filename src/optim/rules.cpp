@@ -13,7 +13,20 @@ Expr input(ir::Graph& graph, int64_t number, ir::Shape shape, const std::string&
   return make(graph, {.op = ir::Op::input, .shape = shape, .a = number, .name = name});
 }
 
+Expr running_mean(Update& u, const char* name, double beta, Expr fresh) {
+  const Expr old = u.state(name);
+  return u.set(old, u.setting(beta) * old + u.setting(1 - beta) * fresh);
+}
+
+// 1 - beta^step, without the cancellation of the first steps.
+Expr correction(Update& u, double beta) { return -expm1(u.step * u.setting(std::log(beta))); }
+
 }  // namespace
+
+Expr ParameterGroup::schedule_in(const Update& update) const {
+  const Expr own = schedule ? schedule(update.progress) : update.schedule;
+  return ceiling ? minimum(own, ceiling(update.progress)) : own;
+}
 
 Update::Update(int64_t cols) {
   graph.origin.phase = Phase::update;
@@ -45,17 +58,29 @@ Expr Update::set(Expr state, Expr value) {
 Rule adamw(double rate, double beta1, double beta2, double epsilon, double decay) {
   return [=](Update& u) {
     const ir::Label label(u.graph, "adamw");
-    const auto average = [&](const char* name, double beta, Expr fresh) {
-      const Expr old = u.state(name);
-      return u.set(old, u.setting(beta) * old + u.setting(1 - beta) * fresh);
-    };
-    // 1 - beta^step, without the cancellation of the first steps.
-    const auto correction = [&](double beta) { return -expm1(u.step * u.setting(std::log(beta))); };
-    const Expr m = average("adam_m", beta1, u.gradient);
-    const Expr v = average("adam_v", beta2, square(u.gradient));
+    const Expr m = running_mean(u, "adam_m", beta1, u.gradient);
+    const Expr v = running_mean(u, "adam_v", beta2, square(u.gradient));
     const Expr now = u.setting(rate) * u.schedule;
     return u.weights * (1 - now * u.setting(decay)) -
-           now / correction(beta1) * m / (sqrt(v * (1 / correction(beta2))) + u.setting(epsilon));
+           now / correction(u, beta1) * m /
+               (sqrt(v * (1 / correction(u, beta2))) + u.setting(epsilon));
+  };
+}
+
+Rule rmsprop(double rate, double beta2, double epsilon) {
+  return [=](Update& u) {
+    const ir::Label label(u.graph, "rmsprop");
+    const Expr v = running_mean(u, "rmsprop_v", beta2, square(u.gradient));
+    const Expr size = sqrt(v * (1 / correction(u, beta2))) + u.setting(epsilon);
+    return u.weights - u.setting(rate) * u.schedule * u.gradient / size;
+  };
+}
+
+std::function<Expr(Expr)> trapezoid(double warmdown, double last) {
+  return [=](Expr progress) {
+    ir::Graph& graph = *progress.graph;
+    const Expr fallen = maximum(progress - setting(graph, 1 - warmdown), 0);
+    return 1 - fallen * setting(graph, warmdown > 0 ? (1 - last) / warmdown : 0);
   };
 }
 
@@ -81,6 +106,10 @@ ParameterGroup group_by_role(const Parameter& parameter, const OptimConfig& conf
   const auto group = [&](const char* name, double rate, double beta1, double decay = 0) {
     return ParameterGroup{name, adamw(rate, beta1, config.beta2, config.epsilon, decay)};
   };
+  if (parameter.role == Role::table) {
+    return {"table", rmsprop(config.table_lr, config.table_beta2, config.epsilon),
+            trapezoid(config.table_warmdown, config.final_lr_share)};
+  }
   // A table that is also the head cannot bear the embedding's far higher rate.
   const Role role = model.tied_head && parameter.name == "embed" ? Role::head : parameter.role;
   if (config.kind == OptimizerKind::adamw) {
@@ -101,9 +130,13 @@ ParameterGroup group_by_role(const Parameter& parameter, const OptimConfig& conf
     case Role::embed_scale:
       return group("embed_scale", config.embed_scale_lr, config.embed_scale_beta1);
     case Role::matrix:
+    case Role::table:
       break;
   }
-  return {.name = "matrix", .muon = muon_rule(config)};
+  ParameterGroup matrices{.name = "matrix", .muon = muon_rule(config)};
+  if (config.muon_warmdown > 0)
+    matrices.ceiling = trapezoid(config.muon_warmdown, config.final_lr_share);
+  return matrices;
 }
 
 }  // namespace stoker

@@ -54,12 +54,23 @@ struct ParameterGroup {
   Rule rule;
   // From the progress to Update::schedule. Without one, the run's own schedule holds.
   std::function<Expr(Expr progress)> schedule;
-  // In place of a rule. It works on whole matrices, and follows the run's own schedule.
+  // In place of a rule. It works on whole matrices.
   std::optional<MuonRule> muon;
+  // From the progress to the most that the schedule may be. The run's warm-up then still holds.
+  std::function<Expr(Expr progress)> ceiling;
+
+  // What the group's rate is multiplied by.
+  Expr schedule_in(const Update& update) const;
 };
 
 // `decay` is decoupled: weights shrink by rate * schedule * decay.
 Rule adamw(double rate, double beta1, double beta2, double epsilon, double decay);
+
+// AdamW without momentum or decay, so a row with no gradient has no reason to move.
+Rule rmsprop(double rate, double beta2, double epsilon);
+
+// A schedule that holds at 1, and falls linearly to `last` over the budget's last `warmdown`.
+std::function<Expr(Expr)> trapezoid(double warmdown, double last);
 
 MuonRule muon_rule(const OptimConfig& config);
 

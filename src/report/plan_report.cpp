@@ -84,6 +84,27 @@ std::string memory_line(const RunPlan& plan) {
                      bytes_text(plan.peak_bytes() - named));
 }
 
+std::string tables_line(const RunPlan& plan) {
+  const std::span<const Parameter> tables = plan.weights.parameters.tables();
+  if (tables.empty()) return "";
+  int64_t size = 0;
+  for (const Parameter& table : tables) size += table.size();
+  return fmt::format("tables   {} of those are in {} sparse table{} of up to {} rows\n",
+                     with_prefix(static_cast<double>(size)), tables.size(),
+                     tables.size() > 1 ? "s" : "",
+                     std::ranges::max(tables, {}, &Parameter::rows).rows());
+}
+
+std::string growth_line(const RunPlan& plan) {
+  if (plan.earlier.empty()) return "";
+  const PlanRequest& first = plan.earlier.front().request;
+  const int64_t halvings = first.window_doublings;
+  return fmt::format("growth   from {} tokens a step{}, in {} stages\n",
+                     first.step_sequences * first.length,
+                     halvings > 0 ? fmt::format(" and 1/{} of each window", 1 << halvings) : "",
+                     plan.earlier.size() + 1);
+}
+
 }  // namespace
 
 const char* name_of(Recompute level) {
@@ -94,16 +115,16 @@ std::string plan_overview(const RunPlan& plan, const Target& target, const std::
   const PlanRequest& request = plan.request;
   const ModelConfig& model = request.model;
   return fmt::format(
-      "model    {} parameters: {} layers, width {}, {}/{} heads of {}, MLP {}, vocabulary {}\n"
-      "step     {} tokens: {} x micro-batch {} x length {}; {} FLOPs a token; recompute {}\n"
+      "model    {} parameters: {} layers, width {}, {}/{} heads of {}, MLP {}, vocabulary {}\n{}"
+      "step     {} tokens: {} x micro-batch {} x length {}; {} FLOPs a token; recompute {}\n{}"
       "device   {} in {}; attention {}, matmul {}\n"
       "memory   {}",
       with_prefix(static_cast<double>(plan.weights.parameters.count())), model.layers, model.width,
-      model.heads, model.kv_heads, model.head_size, model.hidden, model.vocab,
+      model.heads, model.kv_heads, model.head_size, model.hidden, model.vocab, tables_line(plan),
       request.step_sequences * request.length, plan.passes_per_step(), request.micro_batch,
       request.length, with_prefix(static_cast<double>(plan.flops.model)),
-      name_of(request.recompute.value_or(Recompute::none)), device, precision_of(plan, target),
-      joined(kernels_for<op::Attention>(plan, target)),
+      name_of(request.recompute.value_or(Recompute::none)), growth_line(plan), device,
+      precision_of(plan, target), joined(kernels_for<op::Attention>(plan, target)),
       joined(kernels_for<op::Matmul>(plan, target)), memory_line(plan));
 }
 

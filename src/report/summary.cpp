@@ -71,7 +71,7 @@ void Summary::follow(const Trainer& trainer) {
   const auto steps = static_cast<double>(state.step);
   skipped_steps_ = state.skipped_steps;
   known_["num_steps"] = steps;
-  known_["total_tokens_M"] = steps * static_cast<double>(trainer.config().train.batch_tokens) / 1e6;
+  known_["total_tokens_M"] = static_cast<double>(trainer.tokens()) / 1e6;
   known_["training_seconds"] = state.training_seconds;
   const std::optional<double> speed = trainer.tokens_per_second();
   if (!speed) return;

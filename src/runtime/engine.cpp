@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <utility>
 
 #include "core/arithmetic.h"
@@ -27,11 +28,13 @@ Engine::Engine(Device& device, RunPlan plan, Ranks& ranks)
       ranks_(&ranks),
       plan_(std::move(plan)),
       memory_(device.allocate(plan_.peak_bytes())),
-
-      measure_{&plan_.measure},
-      update_{&plan_.update},
+      stage_(plan_.earlier.size()),
       evaluate_{&plan_.evaluate},
-      refresh_{&plan_.refresh} {
+      refresh_{&plan_.refresh},
+      refresh_dense_{&plan_.refresh_dense},
+      average_{&plan_.average},
+      pass_numbers_(plan_.request.step_sequences) {
+  std::iota(pass_numbers_.begin(), pass_numbers_.end(), 0);
   std::byte* next = memory_.get();
   for (int32_t region = 0; region < kRegionCount; ++region) {
     bindings_.regions.at(region) = next;
@@ -51,15 +54,19 @@ Engine::Engine(Device& device, RunPlan plan, Ranks& ranks)
     scales.resize(round_up(std::ssize(scales), kFp8ScaleStride));
   }
   write(fp8_scales(), scales);
-  device.prepare(
-      {&plan_.pass.graph, &plan_.update.graph, &plan_.evaluate.graph, &plan_.refresh.graph});
 
-  if (ranks.count() == 1) {
-    pass_parts_.push_back({&plan_.pass});
-    return;
+  if (ranks.count() > 1) exchange_ = std::make_unique<Exchange>(ranks, device, plan_, bindings_);
+  std::vector<const Graph*> graphs{&plan_.evaluate.graph, &plan_.refresh.graph,
+                                   &plan_.average.graph};
+  for (size_t number = 0; number <= plan_.earlier.size(); ++number) {
+    const RunPlan& own = plan_.stage(number);
+    graphs.insert(graphs.end(), {&own.pass.graph, &own.measure.graph, &own.update.graph});
+    Stage& stage = stages_.emplace_back(Stage{{}, {&own.measure}, {&own.update}});
+    const std::span<const Schedule> parts =
+        exchange_ ? std::span(exchange_->pass_parts(number)) : std::span(&own.pass, 1);
+    for (const Schedule& part : parts) stage.pass_parts.push_back({&part});
   }
-  exchange_ = std::make_unique<Exchange>(ranks, device, plan_, bindings_);
-  for (const Schedule& part : exchange_->pass_parts()) pass_parts_.push_back({&part});
+  device.prepare(graphs);
 }
 
 Engine::~Engine() {
@@ -73,6 +80,12 @@ Engine::~Engine() {
 void Engine::initialize(uint64_t seed) {
   std::vector<float> values;
   for (const Parameter& parameter : plan_.weights.parameters.list()) {
+    if (parameter.init.kind == Init::Kind::constant && parameter.init.amount == 0) {
+      const Value zeros = parameter.in(Region::master);  // a table may be too large to send
+      device_->fill(address(zeros), 0, zeros.bytes());
+      weights_stale_ = true;
+      continue;
+    }
     values.resize(parameter.size());
     stoker::initialize(parameter, seed, values);
     write(parameter.in(Region::master), values);
@@ -87,7 +100,14 @@ void Engine::compile() {
   for (int32_t& token : rows) token = static_cast<int32_t>(random.below(request.model.vocab));
   const std::vector<float> scales = read(fp8_scales());
   refresh_weights();
-  run_pass(rows.data());
+  const size_t current = stage_;
+  for (stage_ = 0; stage_ < stages_.size(); ++stage_) {
+    run_pass(rows.data(), 0);
+    make_program(stages_[stage_].measure);
+    make_program(stages_[stage_].update);
+  }
+  stage_ = current;
+  make_program(average_);
   write(fp8_scales(), scales);
   device_->synchronize();
 }
@@ -110,7 +130,8 @@ void Engine::assemble(const StateTensor& tensor) {
 }
 
 void Engine::distribute(const StateTensor& tensor) {
-  if (tensor.is_sharded()) exchange_->distribute(tensor);
+  const bool is_tables = plan_.exchange.is_sharded() && tensor.value.is_in(Region::optimizer);
+  if (tensor.is_sharded() || is_tables) exchange_->distribute(tensor);
 }
 
 void Engine::copy_leaders_state() {
@@ -140,7 +161,7 @@ void Engine::write(Value value, std::span<const float> values) {
 
 GradientSummary Engine::compute_gradients(std::span<const int32_t> rows,
                                           const std::function<void()>& while_running) {
-  const PlanRequest& request = plan_.request;
+  const PlanRequest& request = stage().request;
   if (!request.optim || std::ssize(rows) != request.step_sequences * (request.length + 1)) {
     fail_run("a step needs a training plan and {} rows of {} tokens", request.step_sequences,
              request.length + 1);
@@ -151,7 +172,7 @@ GradientSummary Engine::compute_gradients(std::span<const int32_t> rows,
   if (while_running) while_running();
   for (int repeat = 0; adapt_fp8_scales() && repeat < kMostFp8Repeats; ++repeat) run_passes(rows);
 
-  const std::vector<float> own = read(plan_.io.totals);
+  const std::vector<float> own = read(stage().io.totals);
   const auto totals =
       exchange_ ? exchange_->step_totals(own[0], own[1]) : std::vector<double>{own[0], own[1]};
   return {totals[0] / static_cast<double>(request.step_sequences * request.length),
@@ -160,11 +181,22 @@ GradientSummary Engine::compute_gradients(std::span<const int32_t> rows,
 
 void Engine::update(const UpdateSettings& settings) {
   settings_ = settings;
-  device_->copy(address(plan_.io.settings), &settings_, sizeof(settings_));
-  run(update_);
+  device_->copy(address(stage().io.settings), &settings_, sizeof(settings_));
+  run(stages_[stage_].update);
+  share_updates();
+}
+
+void Engine::average(int64_t count, bool is_last) {
+  average_settings_ = {.schedule = 1 / static_cast<float>(count), .progress = is_last ? 1.0F : 0};
+  device_->copy(address(plan_.io.settings), &average_settings_, sizeof(average_settings_));
+  run(average_);
+  if (is_last) share_updates();
+}
+
+void Engine::share_updates() {
   if (!plan_.exchange.is_sharded()) return;
   exchange_->share_updates();
-  run(refresh_);
+  run(refresh_dense_);
 }
 
 std::vector<float> Engine::row_losses(std::span<const int32_t> tokens,
@@ -180,7 +212,7 @@ std::vector<float> Engine::row_losses(std::span<const int32_t> tokens,
   for (int64_t first = 0; first < std::ssize(tokens); first += io.tokens.rows) {
     const int64_t count = std::min(io.tokens.rows, std::ssize(tokens) - first);
     if (plan_.request.conversations) {
-      write_marked(tokens.subspan(first, count), &targets[first], plan_.request.length, 1);
+      write_marked(io, tokens.subspan(first, count), &targets[first], plan_.request.length, 1);
     } else {
       if (count < io.tokens.rows) {
         device_->fill(address(io.tokens), 0, io.tokens.bytes());
@@ -198,14 +230,17 @@ std::vector<float> Engine::row_losses(std::span<const int32_t> tokens,
 
 void Engine::poison_arena() { device_->fill(bindings_.arena, 0xFF, plan_.arena_bytes); }
 
+void Engine::make_program(Compiled& compiled) {
+  if (compiled.program || compiled.schedule->graph.nodes.empty()) return;
+  Bindings bindings = bindings_;
+  bindings.plan = compiled.schedule->memory;
+  compiled.program = device_->compile(compiled.schedule->graph, bindings);
+}
+
 void Engine::run(Compiled& compiled) {
   const Schedule& schedule = *compiled.schedule;
   if (schedule.graph.nodes.empty()) return;
-  if (!compiled.program) {
-    Bindings bindings = bindings_;
-    bindings.plan = schedule.memory;
-    compiled.program = device_->compile(schedule.graph, bindings);
-  }
+  make_program(compiled);
   if (timed_runs_ != nullptr) {
     timed_runs_->push_back(
         {&schedule.graph, compiled.program->run_timed(), std::chrono::steady_clock::now()});
@@ -218,32 +253,36 @@ void Engine::refresh_weights() {
   if (std::exchange(weights_stale_, false)) run(refresh_);
 }
 
-void Engine::run_pass(const int32_t* rows, bool is_last) {
-  const int64_t length = plan_.request.length;
-  if (plan_.request.conversations) {
-    write_marked(std::span(rows, plan_.request.micro_batch * (length + 1)), rows + 1, length + 1,
-                 answer_weight_);
+void Engine::run_pass(const int32_t* rows, int64_t number, bool is_last) {
+  const int64_t length = stage().request.length;
+  if (stage().request.conversations) {
+    write_marked(stage().io, std::span(rows, stage().request.micro_batch * (length + 1)), rows + 1,
+                 length + 1, answer_weight_);
   } else {
     for (const auto& [to, from] :
-         {std::pair{plan_.io.tokens, rows}, {plan_.io.targets, rows + 1}}) {
-      device_->copy_rows(address(to), from, plan_.request.micro_batch, length * kTokenBytes,
+         {std::pair{stage().io.tokens, rows}, {stage().io.targets, rows + 1}}) {
+      device_->copy_rows(address(to), from, stage().request.micro_batch, length * kTokenBytes,
                          (length + 1) * kTokenBytes);
     }
   }
-  if (plan_.io.seeds) write_seeds(rows);
-  for (size_t part = 0; part < pass_parts_.size(); ++part) {
-    run(pass_parts_[part]);
-    if (is_last && exchange_) exchange_->sum_gradients(part);
+  if (stage().io.seeds) write_seeds(rows);
+  if (const Value pass = stage().io.pass) {
+    device_->copy(address(pass), &pass_numbers_[number], pass.bytes());
+  }
+  std::vector<Compiled>& parts = stages_[stage_].pass_parts;
+  for (size_t part = 0; part < parts.size(); ++part) {
+    run(parts[part]);
+    if (is_last && exchange_) exchange_->sum_gradients(stage_, part);
   }
 }
 
 // The plan divides by all of a step's tokens. With this weight it divides by the scored ones, on
 // all ranks and in all passes, so neither of those changes the result.
 float Engine::answer_weight(std::span<const int32_t> rows) {
-  const PlanRequest& request = plan_.request;
-  const int64_t first = plan_.first_pass_of(request.rank) * request.micro_batch;
+  const PlanRequest& request = stage().request;
+  const int64_t first = stage().first_pass_of(request.rank) * request.micro_batch;
   int64_t scored = 0;
-  for (int64_t row = first; row < first + plan_.passes_per_step() * request.micro_batch; ++row) {
+  for (int64_t row = first; row < first + stage().passes_per_step() * request.micro_batch; ++row) {
     scored += std::ranges::count_if(rows.subspan(row * (request.length + 1) + 1, request.length),
                                     is_scored);
   }
@@ -253,10 +292,9 @@ float Engine::answer_weight(std::span<const int32_t> rows) {
 }
 
 // Sequences start `stride` apart. A target that is not scored stays a valid id, with no weight.
-void Engine::write_marked(std::span<const int32_t> tokens, const int32_t* targets, int64_t stride,
-                          float weight) {
-  const IoValues& io = plan_.io;
-  const int64_t length = plan_.request.length;
+void Engine::write_marked(const IoValues& io, std::span<const int32_t> tokens,
+                          const int32_t* targets, int64_t stride, float weight) {
+  const int64_t length = stage().request.length;
   std::vector<int32_t> ids(io.tokens.rows), next_ids(ids.size()), starts(ids.size());
   std::vector<float> weights(ids.size());
   for (int64_t row = 0; row < std::ssize(tokens) / stride; ++row) {
@@ -284,27 +322,27 @@ void Engine::seed_draws(uint64_t seed, int64_t step) {
 
 // A sequence's place in the step does not count, so neither micro-batch nor ranks change its seed.
 void Engine::write_seeds(const int32_t* rows) {
-  const int64_t length = plan_.request.length;
+  const int64_t length = stage().request.length;
   std::vector<int32_t> seeds;
-  for (int64_t row = 0; row < plan_.request.micro_batch; ++row) {
+  for (int64_t row = 0; row < stage().request.micro_batch; ++row) {
     const std::string_view bytes(reinterpret_cast<const char*>(rows + row * (length + 1)),
                                  length * kTokenBytes);
     seeds.insert(seeds.end(), length, static_cast<int32_t>((checksum(bytes) ^ draws_) >> 33 | 1));
   }
-  device_->copy(address(plan_.io.seeds), seeds.data(), plan_.io.seeds.bytes());
+  device_->copy(address(stage().io.seeds), seeds.data(), stage().io.seeds.bytes());
   device_->synchronize();
 }
 
 void Engine::run_passes(std::span<const int32_t> rows) {
   device_->fill(address(in_region(Region::gradients, DType::f32, 0, 0, 0)), 0,
-                plan_.bytes_of(Region::gradients));
-  device_->fill(address(plan_.io.totals), 0, plan_.io.totals.bytes());
-  const int64_t pass_tokens = plan_.request.micro_batch * (plan_.request.length + 1);
-  const int64_t end = plan_.first_pass_of(plan_.request.rank + 1);
-  for (int64_t pass = plan_.first_pass_of(plan_.request.rank); pass < end; ++pass) {
-    run_pass(&rows[pass * pass_tokens], pass + 1 == end);
+                plan_.weights.parameters.dense_size() * size_of(DType::f32));
+  device_->fill(address(stage().io.totals), 0, stage().io.totals.bytes());
+  const int64_t pass_tokens = stage().request.micro_batch * (stage().request.length + 1);
+  const int64_t end = stage().first_pass_of(stage().request.rank + 1);
+  for (int64_t pass = stage().first_pass_of(stage().request.rank); pass < end; ++pass) {
+    run_pass(&rows[pass * pass_tokens], pass, pass + 1 == end);
   }
-  run(measure_);
+  run(stages_[stage_].measure);
 }
 
 // Returns whether the passes should run again.

@@ -66,6 +66,10 @@ class Engine {
   // each sequence's tokens.
   void seed_draws(uint64_t seed, int64_t step);
 
+  // The steps that follow are those of plan().stage(number). At first they are plan()'s own.
+  void enter_stage(size_t number) { stage_ = number; }
+  const RunPlan& stage() const { return plan_.stage(stage_); }
+
   // Runs all the passes of one step and waits. `rows` holds step_sequences rows of length + 1
   // tokens, best in memory from Device::allocate_host. `while_running` is called once the work is
   // queued: host work done there costs no time on a GPU.
@@ -74,6 +78,10 @@ class Engine {
 
   // Applies the gradients, without waiting.
   void update(const UpdateSettings& settings);
+
+  // Takes the weights into a mean that then has `count` of them, without waiting. With `is_last`,
+  // that mean replaces them.
+  void average(int64_t count, bool is_last);
 
   // Each position's loss, for any number of sequences of `length` tokens. A negative target
   // gives 0, and so does one that is marked as unscored.
@@ -91,11 +99,18 @@ class Engine {
     std::unique_ptr<Program> program;  // made at first use
   };
 
+  struct Stage {
+    std::vector<Compiled> pass_parts;  // one, unless ranks exchange gradients between them
+    Compiled measure, update;
+  };
+
+  void make_program(Compiled& compiled);
   void run(Compiled& compiled);
+  void share_updates();
   void refresh_weights();
-  void run_pass(const int32_t* rows, bool is_last = false);
-  void write_marked(std::span<const int32_t> tokens, const int32_t* targets, int64_t stride,
-                    float weight);
+  void run_pass(const int32_t* rows, int64_t number, bool is_last = false);
+  void write_marked(const IoValues& io, std::span<const int32_t> tokens, const int32_t* targets,
+                    int64_t stride, float weight);
   float answer_weight(std::span<const int32_t> rows);
   void write_seeds(const int32_t* rows);
   void run_passes(std::span<const int32_t> rows);
@@ -108,9 +123,12 @@ class Engine {
   Allocation memory_;
   Bindings bindings_;
   std::unique_ptr<Exchange> exchange_;
-  std::vector<Compiled> pass_parts_;  // one, unless ranks exchange gradients between them
-  Compiled measure_, update_, evaluate_, refresh_;
-  UpdateSettings settings_;  // outlives its copy to the device
+  std::vector<Stage> stages_;
+  size_t stage_;
+  Compiled evaluate_, refresh_, refresh_dense_, average_;
+  // These outlive their copies to the device.
+  UpdateSettings settings_, average_settings_;
+  std::vector<int32_t> pass_numbers_;
   uint64_t draws_ = 0;
   bool weights_stale_ = false;
   float answer_weight_ = 1;

@@ -23,6 +23,17 @@ Schedule part_of(const Schedule& whole, size_t first, size_t end) {
   return part;
 }
 
+// The parts of a sparse gradient's slots that each rank's passes fill.
+std::vector<Span> by_rank(const RunPlan& plan, Value slots) {
+  const int64_t by_pass = slots.size() / plan.first_pass_of(plan.request.ranks);
+  std::vector<Span> spans;
+  for (int32_t rank = 0; rank < plan.request.ranks; ++rank) {
+    const int64_t first = plan.first_pass_of(rank), end = plan.first_pass_of(rank + 1);
+    spans.push_back({slots.offset + first * by_pass, (end - first) * by_pass, rank});
+  }
+  return spans;
+}
+
 // All that must be equal for the ranks' exchanges to pair up.
 std::string outline_of(const RunPlan& plan) {
   std::string text = fmt::format("{} {} {}", size_of(plan.pass.graph.compute_type()),
@@ -47,20 +58,29 @@ Exchange::Exchange(Ranks& ranks, Device& device, const RunPlan& plan, const Bind
   }
   devices_own_ = device.connect(ranks.host());
   collective_ = devices_own_ ? devices_own_.get() : &ranks.host();
-  size_t first = 0;
-  for (const Bucket& bucket : plan.exchange.buckets) {
-    pass_parts_.push_back(part_of(plan.pass, first, bucket.end_node));
-    first = bucket.end_node;
+  for (size_t stage = 0; stage <= plan.earlier.size(); ++stage) {
+    std::vector<Schedule>& parts = pass_parts_.emplace_back();
+    size_t first = 0;
+    for (const Bucket& bucket : plan.stage(stage).exchange.buckets) {
+      parts.push_back(part_of(plan.stage(stage).pass, first, bucket.end_node));
+      first = bucket.end_node;
+    }
   }
 }
 
-void Exchange::sum_gradients(size_t part) {
-  start("sum gradients", &Collective::sum, Region::gradients, plan_->exchange.buckets[part].spans);
-  if (part + 1 == pass_parts_.size()) collective_->finish();
+void Exchange::sum_gradients(size_t stage, size_t part) {
+  const RunPlan& plan = plan_->stage(stage);
+  start("sum gradients", &Collective::sum, Region::gradients, plan.exchange.buckets[part].spans);
+  if (part + 1 < plan.exchange.buckets.size()) return;
+  for (const SparseGradient& gradient : plan.sparse) {
+    start("share slots", &Collective::share, Region::io, by_rank(plan, gradient.rows));
+    start("share slots", &Collective::share, Region::gradients, by_rank(plan, gradient.values));
+  }
+  collective_->finish();
 }
 
 void Exchange::share_updates() {
-  share(Region::master, plan_->exchange.spans_of(0, plan_->weights.parameters.padded_size()),
+  share(Region::master, plan_->exchange.spans_of(0, plan_->weights.parameters.dense_size()),
         "share weights");
 }
 
@@ -98,7 +118,7 @@ void Exchange::assemble(const StateTensor& tensor) {
 
 void Exchange::distribute(const StateTensor& tensor) {
   ranks_->wait_for_all();
-  share(Region::gradients, {{tensor.value.offset, tensor.value.size(), 0}});
+  share(static_cast<Region>(tensor.value.buffer), {{tensor.value.offset, tensor.value.size(), 0}});
   if (tensor.held) {
     device_->copy(bindings_(tensor.held).data,
                   address(Region::gradients, tensor.value.offset + tensor.held_from),

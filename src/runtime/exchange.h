@@ -21,12 +21,12 @@ class Exchange {
   // Throws InputError when the ranks' plans differ.
   Exchange(Ranks& ranks, Device& device, const RunPlan& plan, const Bindings& bindings);
 
-  // The pass, cut where each bucket of gradients is complete.
-  const std::vector<Schedule>& pass_parts() const { return pass_parts_; }
+  // A stage's pass, cut where each bucket of gradients is complete.
+  const std::vector<Schedule>& pass_parts(size_t stage) const { return pass_parts_.at(stage); }
 
   // Starts adding up the ranks' gradients of one part, beside the parts that follow. Work given to
-  // the device after the last part waits for them all.
-  void sum_gradients(size_t part);
+  // the device after the last part waits for them all, and for the others' slots of each table.
+  void sum_gradients(size_t stage, size_t part);
 
   // Under ZeRO-1, gives every rank the master weights that the others have just updated.
   void share_updates();
@@ -41,7 +41,7 @@ class Exchange {
   void copy_leaders_state();
 
   // For a sharded tensor: one puts it together at its `value`, and the other hands out the
-  // leader's `value` to the owners.
+  // leader's `value` to the owners. That also hands out a table's state, which every rank holds.
   void assemble(const StateTensor& tensor);
   void distribute(const StateTensor& tensor);
 
@@ -65,7 +65,7 @@ class Exchange {
   Bindings bindings_;
   std::unique_ptr<Collective> devices_own_;
   Collective* collective_;
-  std::vector<Schedule> pass_parts_;
+  std::vector<std::vector<Schedule>> pass_parts_;
   std::deque<TimedExchange>* times_ = nullptr;
 };
 

@@ -11,14 +11,16 @@ constexpr int64_t kAmpleBucket = int64_t{8} << 20;  // elements
 constexpr int64_t kBucketsOfSmallModel = 8;
 
 // For each parameter, the node after the last that adds to its gradient.
-std::vector<size_t> end_nodes(const Graph& pass, const std::vector<Parameter>& list) {
+std::vector<size_t> end_nodes(const Graph& pass, const Parameters& parameters) {
+  const std::span<const Parameter> list = parameters.dense();
+  const int64_t dense_size = parameters.dense_size();
   std::vector<size_t> ends(list.size(), 1);
   for (size_t node = 0; node < pass.nodes.size(); ++node) {
     KernelOp op = pass.nodes[node].op;
     Operands operands = operands_of(op);
     operands.updates.insert(operands.updates.end(), operands.writes.begin(), operands.writes.end());
     for (const Value* value : operands.updates) {
-      if (!value->is_in(Region::gradients)) continue;
+      if (!value->is_in(Region::gradients) || value->offset >= dense_size) continue;
       auto at = std::ranges::upper_bound(list, value->offset, {}, &Parameter::offset) - 1;
       for (; at != list.end() && at->offset < value->offset + value->size(); ++at) {
         ends[at - list.begin()] = node + 1;
@@ -64,8 +66,8 @@ std::vector<Span> ExchangePlan::spans_of(int64_t first, int64_t size) const {
 ExchangePlan plan_exchange(const Graph& pass, const Parameters& parameters,
                            std::vector<int64_t> cuts) {
   ExchangePlan plan{std::move(cuts)};
-  const std::vector<Parameter>& list = parameters.list();
-  const std::vector<size_t> ends = end_nodes(pass, list);
+  const std::span<const Parameter> list = parameters.dense();
+  const std::vector<size_t> ends = end_nodes(pass, parameters);
   std::map<size_t, std::vector<Span>> by_end_node;
   for (size_t i = 0; i < list.size(); ++i) {
     const int64_t end = parameters.padded_end(list[i]);
@@ -74,7 +76,7 @@ ExchangePlan plan_exchange(const Graph& pass, const Parameters& parameters,
     }
   }
 
-  const int64_t ample = std::min(kAmpleBucket, parameters.padded_size() / kBucketsOfSmallModel);
+  const int64_t ample = std::min(kAmpleBucket, parameters.dense_size() / kBucketsOfSmallModel);
   for (const auto& [end_node, spans] : by_end_node) {
     // Nothing hides the last bucket, so it takes only what cannot go sooner.
     const bool is_last = end_node == by_end_node.rbegin()->first;

@@ -6,6 +6,7 @@
 #include "compile/compiler.h"
 #include "core/arithmetic.h"
 #include "core/error.h"
+#include "ir/rewriter.h"
 #include "model/gpu_sizes.h"
 #include "runtime/conversation_graph.h"
 
@@ -30,7 +31,7 @@ bool draws_random_numbers(const ir::Graph& model) {
   return false;
 }
 
-IoValues lay_out_io(int64_t tokens, bool with_seeds, bool conversations, int64_t& bytes) {
+IoValues lay_out_io(int64_t tokens, const TracedModel& model, bool conversations, int64_t& bytes) {
   const auto next = [&](DType dtype, int64_t rows) {
     const Value value = in_region(Region::io, dtype, bytes / size_of(dtype), rows, 1);
     bytes += round_up(value.bytes(), 256);
@@ -41,9 +42,10 @@ IoValues lay_out_io(int64_t tokens, bool with_seeds, bool conversations, int64_t
           next(DType::f32, tokens),
           next(DType::f32, 2),
           next(DType::f32, sizeof(UpdateSettings) / sizeof(float)),
-          with_seeds ? next(DType::i32, tokens) : Value{},
+          draws_random_numbers(model.graph) ? next(DType::i32, tokens) : Value{},
           conversations ? next(DType::i32, tokens) : Value{},
-          conversations ? next(DType::f32, tokens) : Value{}};
+          conversations ? next(DType::f32, tokens) : Value{},
+          model.parameters.tables().empty() ? Value{} : next(DType::i32, 1)};
 }
 
 Frame frame_of(const RunPlan& plan) {
@@ -91,13 +93,18 @@ void plan_training(RunPlan& plan, const ir::Graph& model, const Target& target) 
                                 target, plan.ir);
   pass.append(op::Sum{plan.io.row_loss, plan.io.totals.row_range(0, 1)},
               {Phase::backward, -1, "loss"});
+  const Parameters& parameters = plan.weights.parameters;
+  const Value gradients = in_region(Region::gradients, DType::f32, 0, 1, parameters.dense_size());
+  plan.bytes_of(Region::gradients) = gradients.bytes();
+  plan.sparse = make_gradients_sparse(pass, parameters, plan.io.pass,
+                                      request.step_sequences / request.micro_batch,
+                                      plan.bytes_of(Region::gradients), plan.bytes_of(Region::io));
   plan.fp8_sites = frame.fp8_sites;
   count_compiled_flops(plan.ir, request.length, plan.flops);
   plan.pass = schedule(std::move(pass), target);
 
   std::optional<OwnedRange> owned;
   if (request.ranks > 1) {
-    const Parameters& parameters = plan.weights.parameters;
     std::vector<int64_t> cuts;
     if (request.zero) {
       cuts = zero_cuts(parameters, *request.optim, request.model, request.ranks);
@@ -106,8 +113,6 @@ void plan_training(RunPlan& plan, const ir::Graph& model, const Target& target) 
     plan.exchange = plan_exchange(plan.pass.graph, parameters, cuts);
   }
 
-  const Value gradients =
-      in_region(Region::gradients, DType::f32, 0, 1, plan.weights.parameters.padded_size());
   Graph measure(target.compute_type());
   const Value summed =
       owned ? gradients.view(owned->first, 1, owned->end - owned->first) : gradients;
@@ -115,14 +120,24 @@ void plan_training(RunPlan& plan, const ir::Graph& model, const Target& target) 
     measure.append(op::Sum{summed, plan.io.totals.row_range(1, 1), true},
                    {Phase::update, -1, "grad_norm"});
   }
+  for (const SparseGradient& gradient : plan.sparse) {
+    append_merge(measure, gradient);
+    // Every rank has all of it, and owners' norms are added up.
+    if (owned && request.rank > 0) continue;
+    append_squared_norm(measure, gradient, plan.io.totals.row_range(1, 1));
+  }
   plan.measure = schedule(std::move(measure), target);
 
   Graph update(target.compute_type());
-  plan.optimizer = append_update(update, target, plan.weights.parameters, *request.optim,
-                                 request.model, plan.io.settings, owned);
+  plan.optimizer = append_update(update, target, parameters, *request.optim, request.model,
+                                 plan.io.settings, owned, plan.sparse);
   plan.update = schedule(std::move(update), target);
+  if (request.optim->average > 0) {
+    Graph average(target.compute_type());
+    append_average(average, target, parameters, plan.io.settings, owned, plan.optimizer);
+    plan.average = schedule(std::move(average), target);
+  }
 
-  plan.bytes_of(Region::gradients) = gradients.bytes();
   plan.bytes_of(Region::optimizer) = plan.optimizer.size * size_of(DType::f32);
   plan.bytes_of(Region::fp8_scales) =
       std::ssize(plan.fp8_sites) * kFp8ScaleStride * size_of(DType::f32);
@@ -147,8 +162,8 @@ Graph refresh_of(int64_t size, const Target& target) {
 RunPlan plan_exactly(const PlanRequest& request, const TracedModel& model, const Target& target) {
   const DType compute_type = target.compute_type();
   RunPlan plan{request, weights_of(model, request.model, compute_type)};
-  plan.io = lay_out_io(request.micro_batch * request.length, draws_random_numbers(model.graph),
-                       request.conversations, plan.bytes_of(Region::io));
+  plan.io = lay_out_io(request.micro_batch * request.length, model, request.conversations,
+                       plan.bytes_of(Region::io));
   plan.flops = count_flops(model.graph, request.length);
   plan.ir = model.graph;
   if (request.optim) plan_training(plan, model.graph, target);
@@ -159,13 +174,16 @@ RunPlan plan_exactly(const PlanRequest& request, const TracedModel& model, const
   plan.bytes_of(Region::master) = master.bytes();
   if (compute_type != DType::f32) {
     plan.refresh = schedule(refresh_of(size, target), target);
+    if (plan.exchange.is_sharded()) {
+      plan.refresh_dense = schedule(refresh_of(model.parameters.dense_size(), target), target);
+    }
     plan.bytes_of(Region::weights) = size * size_of(compute_type);
   }
   plan.bytes_of(Region::constants) = std::ssize(plan.ir.tables) * size_of(DType::f32);
 
   for (int64_t& bytes : plan.region_bytes) bytes = round_up(bytes, 256);
   for (const Schedule* one :
-       {&plan.pass, &plan.measure, &plan.update, &plan.evaluate, &plan.refresh}) {
+       {&plan.pass, &plan.measure, &plan.update, &plan.evaluate, &plan.refresh, &plan.average}) {
     plan.arena_bytes = std::max(plan.arena_bytes, one->memory.arena_bytes);
   }
   return plan;
@@ -213,6 +231,45 @@ std::vector<int64_t> micro_batches_to_try(const PlanRequest& request, const Targ
   return sizes;
 }
 
+TracedModel with_windows_halved(const TracedModel& model, int64_t times, int64_t length) {
+  ir::Rewriter rewriter(model.graph);
+  ir::Graph graph = rewriter.run([&](ir::Id id) {
+    ir::Node node = rewriter.translated(id);
+    if (node.op == ir::Op::attention) node.b = std::min(node.b, length) >> times;
+    return make(rewriter.to, node);
+  });
+  return {std::move(graph), model.parameters};
+}
+
+void plan_earlier_stages(RunPlan& plan, const TracedModel& model, const Target& target) {
+  const PlanRequest& last = plan.request;
+  for (int64_t left = std::max(last.batch_doublings, last.window_doublings); left > 0; --left) {
+    PlanRequest request = last;
+    request.step_sequences >>= std::min(left, last.batch_doublings);
+    request.micro_batch = 0;
+    require_a_pass_for_each_rank(request);
+    request.micro_batch = last.micro_batch;
+    while (request.micro_batch > 1 && (request.step_sequences % request.micro_batch != 0 ||
+                                       !deals_evenly(request, request.micro_batch))) {
+      --request.micro_batch;
+    }
+    const int64_t halvings = std::min(left, last.window_doublings);
+    RunPlan stage =
+        plan_exactly(request, with_windows_halved(model, halvings, last.length), target);
+    if (stage.fp8_sites.size() != plan.fp8_sites.size()) {
+      fail_input(
+          "the first steps, of {} tokens, cannot use FP8 as the later ones do; make "
+          "train.sequence_length a multiple of 16, or set train.batch_doublings=0",
+          request.step_sequences * request.length);
+    }
+    plan.arena_bytes = std::max(plan.arena_bytes, stage.arena_bytes);
+    for (size_t region = 0; region < plan.region_bytes.size(); ++region) {
+      plan.region_bytes[region] = std::max(plan.region_bytes[region], stage.region_bytes[region]);
+    }
+    plan.earlier.push_back(std::move(stage));
+  }
+}
+
 // Whether that much smaller a pass than `tried` could fit. Activations shrink at most in
 // proportion, give or take how well they pack.
 bool may_fit(const RunPlan& tried, int64_t micro_batch) {
@@ -257,7 +314,7 @@ KernelRequest PlanRequest::kernels() const {
     if (node.op != ir::Op::attention) continue;
     request.heads = {node.shape.cols / node.a, graph[node.in[1]].shape.cols / node.a, node.a,
                      length};
-    request.window = std::min(request.window, node.b);
+    request.window = std::min(request.window, std::min(node.b, length) >> window_doublings);
     request.document_mask |= conversations || node.in.size() > 3;
   }
   return request;
@@ -300,6 +357,7 @@ RunPlan plan_run(const PlanRequest& request, const Target& target) {
       if (size != sizes.front() && !is_last && !may_fit(plan, size)) continue;
       attempt.micro_batch = size;
       plan = plan_exactly(attempt, model, target);
+      if (request.optim) plan_earlier_stages(plan, model, target);
       if (request.memory_bytes == 0 || plan.peak_bytes() <= request.memory_bytes) return plan;
     }
   }

@@ -35,6 +35,10 @@ struct PlanRequest {
 
   bool conversations = false;  // rows may hold core/token_marks.h's marks
 
+  // A run that grows starts with its steps, and its attention's windows, halved this often.
+  int64_t batch_doublings = 0;
+  int64_t window_doublings = 0;
+
   KernelRequest kernels() const;
 };
 
@@ -51,6 +55,7 @@ struct IoValues {
   Value settings;
   Value seeds;                 // i32, like the tokens; only for a model that draws random numbers
   Value starts, loss_weights;  // i32 and f32, like the tokens; only for conversations
+  Value pass;  // i32 (1, 1): which of the step's passes is running; only for a model with tables
 };
 
 // Everything about a run that is known before any memory is allocated.
@@ -60,14 +65,20 @@ struct RunPlan {
   IoValues io;
   OptimizerState optimizer;
   std::vector<Fp8Site> fp8_sites;
+  std::vector<SparseGradient> sparse;
   ExchangePlan exchange;  // empty for one rank
 
   // When only evaluating, the first three are empty.
-  Schedule pass;      // forward and backward on one micro-batch
-  Schedule measure;   // the gradient's norm
-  Schedule update;    // the optimizer
-  Schedule evaluate;  // forward on one micro-batch, never in FP8
-  Schedule refresh;   // Region::weights from Region::master
+  Schedule pass;           // forward and backward on one micro-batch
+  Schedule measure;        // the gradient's norm
+  Schedule update;         // the optimizer
+  Schedule evaluate;       // forward on one micro-batch, never in FP8
+  Schedule refresh;        // Region::weights from Region::master
+  Schedule refresh_dense;  // the same without the tables, whose update does it
+  Schedule average;        // of the weights, with optim.average
+
+  // The stages that a growing run passes on its way to this one, which share its memory.
+  std::vector<RunPlan> earlier;
 
   std::array<int64_t, kRegionCount> region_bytes{};
   int64_t arena_bytes = 0;  // shared by the schedules
@@ -78,6 +89,9 @@ struct RunPlan {
   int64_t first_pass_of(int32_t rank) const;
   int64_t passes_per_step() const {  // on this rank
     return first_pass_of(request.rank + 1) - first_pass_of(request.rank);
+  }
+  const RunPlan& stage(size_t number) const {
+    return number < earlier.size() ? earlier[number] : *this;
   }
   int64_t peak_bytes() const;
   int64_t& bytes_of(Region region) { return region_bytes.at(static_cast<size_t>(region)); }

@@ -27,6 +27,9 @@ std::string state_json(const CheckpointNotes& notes) {
       .add("recent_losses", notes.state.recent_losses)
       .add("recent_grad_norms", notes.state.recent_grad_norms)
       .add("steps_on_other_data", notes.state.steps_on_other_data)
+      .add("tokens_short", notes.state.tokens_short)
+      .add("tokens_short_on_other_data", notes.state.tokens_short_on_other_data)
+      .add("averaged_steps", notes.state.averaged_steps)
       .add("total_seconds", notes.total_seconds)
       .add("device", notes.device)
       .add("micro_batch", notes.micro_batch)
@@ -51,6 +54,7 @@ CheckpointNotes read_notes(Metadata& metadata, const std::string& path) {
     const auto value = json[name].integer();
     return need(value >= 0 ? value : std::nullopt);
   };
+  const auto later_count = [&](const char* name) { return json[name] ? count(name) : 0; };
   const auto numbers = [&](const char* name) {
     std::vector<double> values;
     for (const JsonView& value : json[name].elements()) values.push_back(need(value.number()));
@@ -60,7 +64,8 @@ CheckpointNotes read_notes(Metadata& metadata, const std::string& path) {
       .config = config_from_toml(metadata[kConfigKey], path),
       .state = {count("step"), count("skipped_steps"), need(json["training_seconds"].number()),
                 numbers("recent_losses"), numbers("recent_grad_norms"),
-                json["steps_on_other_data"] ? count("steps_on_other_data") : 0},
+                later_count("steps_on_other_data"), later_count("tokens_short"),
+                later_count("tokens_short_on_other_data"), later_count("averaged_steps")},
       .provenance = need(Provenance::from(metadata)),
       .total_seconds = need(json["total_seconds"].number()),
       .device = need(json["device"].text()),
@@ -71,8 +76,11 @@ CheckpointNotes read_notes(Metadata& metadata, const std::string& path) {
   };
 }
 
-// A run may change its precision, and new scales settle within one step.
-bool may_be_missing(const StateTensor& tensor) { return tensor.name.starts_with(kFp8Scale); }
+// A run may change its precision, and new scales settle within one step. A branch may be the first
+// to average its weights, and a mean's first term replaces whatever it held.
+bool may_be_missing(const StateTensor& tensor) {
+  return tensor.name.starts_with(kFp8Scale) || tensor.name.starts_with("average.");
+}
 
 int64_t host_memory_bytes() { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
 
@@ -136,7 +144,10 @@ FastestChoice Checkpoint::fastest_on_resume(const TrainConfig& now) const {
 void Checkpoint::restore(Engine& engine) const {
   for (const StateTensor& tensor : engine.state()) {
     const auto found = index_.tensors.find(tensor.name);
-    if (found == index_.tensors.end() && may_be_missing(tensor)) continue;
+    if (found == index_.tensors.end() && may_be_missing(tensor)) {
+      engine.distribute(tensor);
+      continue;
+    }
     if (found == index_.tensors.end() || found->second.shape != tensor.shape) {
       fail_input("{} has no tensor '{}' of shape {}; move it away to use an older checkpoint",
                  path_, tensor.name, shape_text(tensor.shape));

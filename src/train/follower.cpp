@@ -63,7 +63,10 @@ RunState share_start(Engine& engine, const RunState& leaders_state) {
           ranks.leaders(leaders_state.training_seconds),
           ranks.leaders(leaders_state.recent_losses),
           ranks.leaders(leaders_state.recent_grad_norms),
-          ranks.leaders(leaders_state.steps_on_other_data)};
+          ranks.leaders(leaders_state.steps_on_other_data),
+          ranks.leaders(leaders_state.tokens_short),
+          ranks.leaders(leaders_state.tokens_short_on_other_data),
+          ranks.leaders(leaders_state.averaged_steps)};
 }
 
 JsonObject compare_ranks(Engine& engine) {

@@ -73,6 +73,7 @@ RunState branch_off(const RunInputs& inputs, Engine& engine) {
   inputs.branch->restore(engine);
   if (same_data) return state;
   state.steps_on_other_data = state.step;
+  state.tokens_short_on_other_data = state.tokens_short;
   state.recent_losses.clear();  // the new data's would all look like spikes
   state.recent_grad_norms.clear();
   return state;
@@ -178,15 +179,19 @@ TrainerInputs dataset_inputs(const Config& config, const Dataset& data, Runtime&
     fail_input("the data holds conversations; make its Runtime with `conversations` set");
   }
   TrainerInputs inputs{.peaks = runtime.peaks()};
-  inputs.batches = [loader = Loader(data.train, length, config.data.order, config.train.seed),
-                    count = config.train.step_sequences(),
-                    first = plan.first_pass_of(plan.request.rank) * plan.request.micro_batch,
-                    own = plan.passes_per_step() * plan.request.micro_batch,
-                    length](int64_t steps_done, std::span<int32_t> rows) {
-    for (int64_t row = first; row < first + own; ++row) {
-      loader.read_row(steps_done * count + row, rows.subspan(row * (length + 1)));
-    }
-  };
+  // Where a batch is cut into smaller steps, a rank's rows may lie anywhere in it.
+  const bool reads_all = !plan.earlier.empty();
+  inputs.batches =
+      [loader = Loader(data.train, length, config.data.order, config.train.seed),
+       count = config.train.step_sequences(),
+       first = reads_all ? 0 : plan.first_pass_of(plan.request.rank) * plan.request.micro_batch,
+       own = reads_all ? plan.request.step_sequences
+                       : plan.passes_per_step() * plan.request.micro_batch,
+       length](int64_t steps_done, std::span<int32_t> rows) {
+        for (int64_t row = first; row < first + own; ++row) {
+          loader.read_row(steps_done * count + row, rows.subspan(row * (length + 1)));
+        }
+      };
   if (data.val.tokens.empty()) return inputs;
   inputs.evaluate = [&data, &runtime, most = config.eval.tokens](const auto& interrupted) {
     return evaluate(runtime.engine(), data.val, data.token_bytes, most, interrupted);

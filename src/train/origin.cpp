@@ -65,7 +65,7 @@ double budget_ratio(const TrainConfig& before, const TrainConfig& now) {
 void check_branch(const CheckpointNotes& parent, const Config& config) {
   std::string lines;
   for (const Change& change : changes(parent.config, config)) {
-    const bool fixed = change.key == "optim.kind" || change.key == "train.batch_tokens" ||
+    const bool fixed = change.key == "optim.kind" || change.key.starts_with("train.batch_") ||
                        (change.key.starts_with("model.") && !is_about_context(change.key));
     if (fixed) lines += "\n  " + change.text();
   }
@@ -78,7 +78,7 @@ void check_branch(const CheckpointNotes& parent, const Config& config) {
   }
   const TrainConfig& train = config.train;
   const RunState& state = parent.state;
-  if ((train.last_step() > 0 && state.step >= train.last_step()) ||
+  if (train.share_spent(state.step, state.tokens(train.batch_tokens)) >= 1 ||
       (train.seconds > 0 && state.training_seconds >= train.seconds)) {
     fail_input(
         "the checkpoint in --from has had {} steps and {:.1f} s, which count towards the budget "
@@ -216,10 +216,14 @@ std::optional<Tokenizer> Origin::tokenizer() const {
 
 Config Origin::resolve(const Settings& settings, const ConfigDefaults& defaults) const {
   Config config = settings.resolve(defaults);
-  // The warm-up is a share of the budget, and must not begin again because that has grown.
-  if (is_branch_ && !settings.has("train.warmup")) {
-    const double ratio = budget_ratio(recipe_->train, config.train);
-    config.train.warmup = std::min(config.train.warmup * ratio, 1.0);
+  if (is_branch_) {
+    // These are shares of the budget, and must not begin again because that has grown.
+    TrainConfig& train = config.train;
+    const double ratio = budget_ratio(recipe_->train, train);
+    if (!settings.has("train.warmup")) train.warmup = std::min(train.warmup * ratio, 1.0);
+    if (!settings.has("train.growth") && train.grows()) {
+      train.growth = std::min(train.growth * ratio, 1.0);
+    }
   }
   return own_ ? with_begun_defaults(config, settings, defaults, own_->source) : config;
 }

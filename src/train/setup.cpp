@@ -56,6 +56,15 @@ std::optional<Recompute> recompute_level(RecomputeChoice choice) {
   return choice == RecomputeChoice::layers ? Recompute::layers : Recompute::activations;
 }
 
+// Figures that do not change from launch to launch, as free memory would.
+void describe_device(const std::optional<GpuCard>& card, ConfigDefaults& defaults) {
+  constexpr double kCpuTflops = 0.3, kUnknownCardTflops = 150;
+  defaults.bf16_tflops = !card                   ? kCpuTflops
+                         : card->bf16_tflops > 0 ? card->bf16_tflops
+                                                 : kUnknownCardTflops;
+  defaults.memory_bytes = card ? card->memory_bytes : 4 * kGiB;
+}
+
 // The same shards must keep the meaning that they had when the run began.
 void keep_runs_tokenizer(const Tokenizer& own, const std::string& data_path, Dataset& data) {
   if (!data.tokenizer) {
@@ -108,6 +117,8 @@ PlanRequest plan_request(const Config& config, Purpose purpose, const std::optio
       .ranks = ranks,
       .zero = train.zero == 1,
       .portable = train.kernels == KernelChoice::portable,
+      .batch_doublings = train.batch_doublings,
+      .window_doublings = train.window_doublings,
   };
 }
 
@@ -216,6 +227,11 @@ RunInputs open_inputs(const Settings& settings, const std::string& data_path,
   ConfigDefaults defaults = origin.defaults();
   // Preparing text can take minutes, so mistakes in the settings are found first.
   inputs.config = origin.resolve(settings, defaults);
+  if (inputs.config.preset == "frontier") {
+    describe_device(options.card ? options.card : card_of_device(inputs.config.train.device),
+                    defaults);
+    inputs.config = origin.resolve(settings, defaults);
+  }
   origin.review(settings, inputs.config);
   if (data_path.empty()) return inputs;
 
@@ -235,6 +251,7 @@ RunInputs open_inputs(const Settings& settings, const std::string& data_path,
     keep_runs_tokenizer(*own, data_path, inputs.data);
   }
   if (inputs.data.tokenizer) defaults.vocab = inputs.data.tokenizer->vocab_size();
+  defaults.data_tokens = inputs.data.train.tokens.size();
   inputs.config = origin.resolve(settings, defaults);
   inputs.data.limit_ids(inputs.config.model.vocab);
   return inputs;

@@ -89,7 +89,8 @@ Inherit inherit_by(const std::string& init, const std::string& from, bool keep_r
 
 struct StartOptions {
   Inherit inherit = Inherit::weights;
-  bool force = false;  // start again in a folder that holds a run
+  bool force = false;           // start again in a folder that holds a run
+  std::optional<GpuCard> card;  // what a preset sizes itself for, in place of train.device
 };
 
 // A config that follows its data and the weights it starts from.

@@ -62,19 +62,23 @@ void Trainer::train_until_spent_or_stopped() {
   for (int64_t i = 0; i < kPrefetchedBatches; ++i) {
     buffers.emplace_back(reinterpret_cast<int32_t*>(memory.get()) + i * size, size);
   }
-  const int64_t first = state_.step - state_.steps_on_other_data;
+  const int64_t first =
+      state_.tokens_on_this_data(config_.train.batch_tokens) / config_.train.batch_tokens;
   Prefetcher prefetcher(
       buffers, [this, first](int64_t batch, auto rows) { inputs_.batches(first + batch, rows); });
   engine_->compile();
 
   lap_start_ = saved_at_ = now();
+  std::span<const int32_t> batch;
   while (progress() < 1) {
-    std::span<const int32_t> rows;
-    read_data([&] { rows = prefetcher.acquire(); });
+    if (batch.empty()) read_data([&] { batch = prefetcher.acquire(); });
     if (stop_wanted() || (evaluation_due() && !evaluate()) || stop_wanted()) break;
     const bool rate_was_held = !in_warmdown();
-    const StepRecord record = take_step(rows);
-    prefetcher.release();
+    const StepRecord record = take_step(batch);
+    if (place_in_batch() == 0) {
+      batch = {};
+      prefetcher.release();
+    }
     for (Observer* observer : inputs_.observers) observer->on_step(*this, record);
     if (config_.checkpoint.before_warmdown && rate_was_held && in_warmdown()) {
       off_the_clock([this] {
@@ -88,10 +92,31 @@ void Trainer::train_until_spent_or_stopped() {
   engine_->device().synchronize();
 }
 
-StepRecord Trainer::take_step(std::span<const int32_t> rows) {
+// In sequences.
+int64_t Trainer::place_in_batch() const {
   const TrainConfig& train = config_.train;
+  return state_.tokens_on_this_data(train.batch_tokens) % train.batch_tokens /
+         train.sequence_length;
+}
+
+// A larger step waits until it fits what is left of the batch.
+size_t Trainer::stage_due() const {
+  const RunPlan& plan = engine_->plan();
+  if (state_.step < config_.train.untimed_steps) return 0;
+  const double grown = progress() < config_.train.growth ? progress() / config_.train.growth : 1;
+  auto stage = static_cast<size_t>(grown * static_cast<double>(plan.earlier.size()));
+  while (stage > 0 && place_in_batch() % plan.stage(stage).request.step_sequences != 0) --stage;
+  return stage;
+}
+
+StepRecord Trainer::take_step(std::span<const int32_t> batch) {
+  const TrainConfig& train = config_.train;
+  engine_->enter_stage(stage_due());
+  const int64_t sequences = engine_->stage().request.step_sequences;
+  const int64_t row = train.sequence_length + 1, step_tokens = sequences * train.sequence_length;
   engine_->seed_draws(train.seed, state_.step);
-  const GradientSummary summary = engine_->compute_gradients(rows);
+  const GradientSummary summary =
+      engine_->compute_gradients(batch.subspan(place_in_batch() * row, sequences * row));
   check_health(summary);
 
   StepRecord record{.loss = summary.loss, .grad_norm = summary.grad_norm};
@@ -109,18 +134,28 @@ StepRecord Trainer::take_step(std::span<const int32_t> rows) {
   }
   record.lr = config_.optim.lr * rate_share(config_.optim, train.warmup, point);
   record.step = ++state_.step;
-  record.tokens = state_.step * train.batch_tokens;
+  state_.tokens_short += train.batch_tokens - step_tokens;
+  record.tokens = tokens();
 
   // An update that is still running counts towards the next step, unless there is none.
-  if (state_.step == train.last_step()) engine_->device().synchronize();
+  if (train.share_spent(state_.step, tokens()) >= 1) engine_->device().synchronize();
   const double seconds = end_lap();
+  average_weights();
   record.step_ms = 1000 * seconds;
   record.seconds = state_.training_seconds;
-  record.tokens_per_second = static_cast<double>(train.batch_tokens) / seconds;
-  if (const auto use = utilization(engine_->plan().flops, peaks(), record.tokens_per_second)) {
+  record.tokens_per_second = static_cast<double>(step_tokens) / seconds;
+  if (const auto use = utilization(engine_->stage().flops, peaks(), record.tokens_per_second)) {
     record.mfu_percent = use->mfu_percent;
   }
   return record;
+}
+
+void Trainer::average_weights() {
+  if (progress() <= 1 - config_.optim.average) {
+    state_.averaged_steps = 0;
+  } else {
+    engine_->average(++state_.averaged_steps, progress() >= 1);
+  }
 }
 
 void Trainer::check_health(const GradientSummary& summary) const {
@@ -151,11 +186,8 @@ void Trainer::off_the_clock(const std::function<void()>& work) {
 
 double Trainer::progress() const {
   const TrainConfig& train = config_.train;
-  const auto share = [](auto used, auto budget) {
-    return budget > 0 ? std::min(static_cast<double>(used) / static_cast<double>(budget), 1.0) : 0;
-  };
-  return std::max(share(state_.step, train.last_step()),
-                  share(state_.training_seconds, train.seconds));
+  const double by_clock = train.seconds > 0 ? state_.training_seconds / train.seconds : 0;
+  return std::min(std::max(train.share_spent(state_.step, tokens()), by_clock), 1.0);
 }
 
 SchedulePoint Trainer::schedule_point() const {
@@ -172,8 +204,9 @@ bool Trainer::in_warmdown() const {
 
 std::optional<double> Trainer::tokens_per_second() const {
   if (state_.training_seconds <= 0) return std::nullopt;
-  const int64_t timed_steps = state_.step - config_.train.untimed_steps;
-  return static_cast<double>(timed_steps * config_.train.batch_tokens) / state_.training_seconds;
+  const TrainConfig& train = config_.train;
+  const int64_t untimed = train.untimed_steps * (train.batch_tokens >> train.batch_doublings);
+  return static_cast<double>(tokens() - untimed) / state_.training_seconds;
 }
 
 // Data that cannot be read leaves the weights sound, so it stops the run as a signal does.
@@ -239,8 +272,7 @@ bool Trainer::evaluate() {
     fail_run("training diverged: the validation loss after step {} is {:.4g}; lower optim.lr",
              state_.step, result->loss);
   }
-  const EvaluationRecord record{state_.step, state_.step * config_.train.batch_tokens,
-                                state_.training_seconds, *result};
+  const EvaluationRecord record{state_.step, tokens(), state_.training_seconds, *result};
   for (Observer* observer : inputs_.observers) observer->on_evaluation(*this, record);
   return true;
 }

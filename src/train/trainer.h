@@ -39,7 +39,7 @@ class Observer {
 // What a Trainer reads. Only `batches` is required.
 struct TrainerInputs {
   // Fills in the rows, of sequence_length + 1 tokens, of the step that follows `steps_done` steps
-  // on this data. It runs ahead on another thread.
+  // on this data. It runs ahead on another thread. A growing run cuts these into its first steps.
   std::function<void(int64_t steps_done, std::span<int32_t> rows)> batches;
   // Gives nothing when `interrupted` cut it short.
   std::function<std::optional<Evaluation>(const std::function<bool()>& interrupted)> evaluate;
@@ -77,6 +77,8 @@ class Trainer {
   const Peaks& peaks() const { return inputs_.peaks; }
   double now() const { return inputs_.clock(); }
 
+  int64_t tokens() const { return state_.tokens(config_.train.batch_tokens); }
+
   // The share of the budget that is spent.
   double progress() const;
 
@@ -88,7 +90,10 @@ class Trainer {
 
  private:
   void train_until_spent_or_stopped();
-  StepRecord take_step(std::span<const int32_t> rows);
+  int64_t place_in_batch() const;
+  size_t stage_due() const;
+  StepRecord take_step(std::span<const int32_t> batch);
+  void average_weights();
   void check_health(const GradientSummary& summary) const;
   double end_lap();
   void read_data(const std::function<void()>& read);

@@ -169,6 +169,16 @@ class Step {
         }
         return set(value);
       }
+      case Op::scan_match: {
+        const auto here = in_[0]->ints.begin() + r + 1;  // just past this token
+        for (int64_t length = std::min(a, position); length > 0; --length) {
+          for (int64_t back = 1; back + length <= position + 1; ++back) {
+            if (!std::equal(here - length, here, here - back - length)) continue;
+            return set(length << 32 | *(here - back));
+          }
+        }
+        return;
+      }
       case Op::gather:
         return take(*in_[0], in_[1]->ints[r], c);
       case Op::quantize:

@@ -100,6 +100,47 @@ TEST_F(Rules, AGroupFollowsItsOwnSchedule) {
   });
 }
 
+TEST_F(Rules, RmsPropFollowsItsTrapezoid) {
+  request.optim->grouping = [](const Parameter&, const OptimConfig&, const ModelConfig&) {
+    return ParameterGroup{"all", rmsprop(0.1, 0.875, 0.01), trapezoid(0.6, 0.25)};
+  };
+  expect_follows("head", [](Numbers& one, double gradient, const UpdateSettings& now) {
+    const double v = one["rmsprop_v."] = 0.875 * one["rmsprop_v."] + 0.125 * gradient * gradient;
+    const double share = std::min(1.0, 0.25 + 0.75 * (1 - now.progress) / 0.6);
+    one[""] -= 0.1 * share * gradient / (std::sqrt(v / (1 - std::pow(0.875, now.step))) + 0.01);
+  });
+}
+
+TEST_F(Rules, MuonFollowsItsGroupsScheduleAndCeiling) {
+  const auto trained = [&](const UpdateSettings& now) {
+    Engine engine(*cpu, plan_run(request, cpu->select_kernels({})));
+    randomize(engine);
+    engine.compute_gradients(random_rows(request));
+    engine.poison_arena();
+    engine.update(now);
+    return engine.read(engine.plan().weights.parameters.list().at(1).in(Region::master));
+  };
+  request.optim = {.kind = OptimizerKind::muon, .lr = 0.1};
+  const auto at_a_half = trained({.schedule = 0.5, .muon_momentum = 0.5, .muon_decay = 0.25});
+  EXPECT_NE(trained({.schedule = 1, .muon_momentum = 0.5, .muon_decay = 0.25}), at_a_half);
+
+  request.optim->muon_warmdown = 0.5;
+  for (const auto& [schedule, progress] : {std::pair{1.0F, 0.75F}, {0.5F, 0.0F}}) {
+    EXPECT_EQ(
+        trained(
+            {.schedule = schedule, .muon_momentum = 0.5, .muon_decay = 0.25, .progress = progress}),
+        at_a_half);
+  }
+  request.optim->grouping = [](const Parameter& one, const OptimConfig& optim,
+                               const ModelConfig& model) {
+    ParameterGroup group = preset_group(one, optim, model);
+    group.schedule = [](Expr progress) { return 2 * progress; };
+    return group;
+  };
+  EXPECT_EQ(trained({.schedule = 0, .muon_momentum = 0.5, .muon_decay = 0.25, .progress = 0.25}),
+            at_a_half);
+}
+
 TEST_F(Rules, StatesAreReadAsTheyWereBeforeTheStep) {
   request.optim->grouping = [](const Parameter&, const OptimConfig&, const ModelConfig&) {
     return ParameterGroup{"heavy_ball", [](Update& u) {

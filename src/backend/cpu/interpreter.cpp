@@ -43,6 +43,7 @@ void by_runs(const ColumnMap& map, const Copy& copy) {
 
 Interpreter::Interpreter(Context& cpu, const Body& body)
     : body_(body),
+      picks_(cpu.address<int32_t>(body.picks)),
       block_rows_(static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(
           std::clamp<int64_t>(kBlockElements / std::max<int64_t>(body.cols, 1), 1, kShareRows))))) {
   std::vector<int32_t> of_step;
@@ -81,13 +82,14 @@ Interpreter::Interpreter(Context& cpu, const Body& body)
                            : sink.kind == Sink::Kind::scatter ? cpu.scratch(body.rows, body.cols)
                                                               : Matrix{};
     sinks_.push_back({of_step[sink.step], cpu.tensor(sink.to), cpu.tensors(sink.fp8),
-                      cpu.address<int32_t>(sink.order), cpu.address<int32_t>(sink.keys), partial});
+                      cpu.address<int32_t>(sink.order), cpu.address<int32_t>(sink.keys),
+                      cpu.address<int32_t>(sink.index), partial});
     const auto is_read = [&](const Source& source) {
       return source.value.buffer == sink.to.buffer;
     };
     const Step& step = instructions_[of_step[sink.step]].step;
     if (sink.kind == Sink::Kind::store && sink.to.dtype == DType::f32 && step.by_row &&
-        !step.is_int && step.map.width() == sink.to.cols &&
+        !step.is_int && !body.picks && step.map.width() == sink.to.cols &&
         std::ranges::none_of(body.sources, is_read)) {
       const Tensor& to = sinks_.back().to;
       instructions_[of_step[sink.step]].place = {to.as<std::byte>(),
@@ -236,7 +238,7 @@ Rows Interpreter::load(const Step& step, Rows own, Span rows) const {
     const int64_t row = rows.first + r;
     const int64_t from_row = source.index ? bound.index[row] : row - source.shift;
     const int64_t position = row % body_.length - source.shift;
-    const bool exists = position >= 0 && position < body_.length;
+    const bool exists = from_row >= 0 && position >= 0 && position < body_.length;
     if (!exists || source.is_padded) std::memset(own.row<std::byte>(r), 0, row_bytes(step));
     if (!exists) continue;
     by_runs(step.map, [&](int64_t from, int64_t count, int64_t to) {
@@ -261,13 +263,15 @@ void Interpreter::drain(const Sink& sink, const BoundSink& bound, Rows values, S
   const int64_t width = instructions_[bound.instruction].step.map.width();
   const Tensor& to = bound.to;
   for (int64_t r = 0; r < rows.count; ++r) {
-    const int64_t row = rows.first + r;
+    int64_t row = rows.first + r;
     const float* from = values.row<float>(r);
-    const auto share = [&] {
-      float* own = bound.partial[row / kShareRows];
-      if (row % kShareRows == 0) std::fill_n(own, bound.partial.cols, 0.0F);
-      return own;
-    };
+    const auto share = [&] { return bound.partial[row / kShareRows]; };
+    if ((sink.kind == Sink::Kind::total || sink.kind == Sink::Kind::cast) &&
+        row % kShareRows == 0) {
+      std::fill_n(share(), bound.partial.cols, 0.0F);
+    }
+    if (body_.picks && picks_[row] < 0) continue;
+    if (sink.index) row = bound.index[row];
     switch (sink.kind) {
       case Sink::Kind::store:
         if (to.dtype == DType::i64) {
@@ -320,7 +324,10 @@ void Interpreter::finish(const Context& cpu) const {
         return add(to, partial[0] + first, count);
       }
       for (int64_t r = 0; r < partial.rows; ++r) {
-        add(to + bound.keys[r] * bound.to.pitch(), partial[bound.order[r]] + first, count);
+        float* row = to + bound.keys[r] * bound.to.pitch();
+        const bool begins = r == 0 || bound.keys[r] != bound.keys[r - 1];
+        if (begins && body_.sinks[index].overwrites) std::fill_n(row, count, 0.0F);
+        add(row, partial[bound.order[r]] + first, count);
       }
     });
   }

@@ -42,7 +42,7 @@ class Interpreter {
     int32_t instruction;
     Tensor to;
     Fp8Output fp8;
-    const int32_t *order, *keys;
+    const int32_t *order, *keys, *index;
     Matrix partial;  // each task's totals or largest magnitude, or every row of a scatter
   };
 
@@ -58,6 +58,7 @@ class Interpreter {
   void drain(const Sink& sink, const BoundSink& bound, Rows values, Span rows) const;
 
   const Body& body_;
+  const int32_t* picks_;
   int64_t block_rows_;
   std::vector<Instruction> instructions_;
   std::vector<BoundSource> sources_;

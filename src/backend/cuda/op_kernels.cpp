@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "kernels/portable/ops/convert.h"
 #include "kernels/portable/ops/cross_entropy.h"
+#include "kernels/portable/ops/lookups.h"
 #include "kernels/portable/ops/muon.h"
 #include "kernels/portable/ops/odds_loss.h"
 #include "kernels/portable/ops/quantize.h"
@@ -67,6 +68,21 @@ void launch(const op::Sort& op, const LaunchContext& context) {
                      context.stream);
 }
 
+void launch(const op::Slots& op, const LaunchContext& context) {
+  const Bindings& at = context.at;
+  kernels::slots(at(op.keys), at(op.pass), at(op.slots), at(op.rows), op.first, op.stride,
+                 context.stream);
+}
+
+void launch(const op::MergeSlots& op, const LaunchContext& context) {
+  kernels::merge_slots(context.at(op.rows), context.at(op.values), op.segment, context.workspace,
+                       context.stream);
+}
+
+void launch(const op::Match& op, const LaunchContext& context) {
+  kernels::match(context.at(op.ids), context.at(op.out), op.length, op.longest, context.stream);
+}
+
 void launch(const op::Scan& op, const LaunchContext& context) {
   kernels::scan(context.at(op.x), context.at(op.out), op.length, op.takes_max, op.backwards,
                 context.stream);
@@ -115,6 +131,8 @@ int64_t op_workspace_bytes(const KernelOp& op) {
     return codegen::plan_rows(rows->body).value().workspace_bytes;
   if (const auto* sort = std::get_if<op::Sort>(&op))
     return kernels::sort_workspace_bytes(sort->index.size());
+  if (const auto* merge = std::get_if<op::MergeSlots>(&op))
+    return merge->limit * size_of(DType::i32);
   if (const auto* muon = std::get_if<op::Muon>(&op)) {
     const Value shape = muon->matrices.at(0).slice.master;
     return kernels::muon_workspace_bytes(std::ssize(muon->matrices), shape.rows, shape.cols);

@@ -201,6 +201,9 @@ class Partitioner {
                                   node.op == ir::Op::scan_max, node.a != 0},
                          node.origin);
         break;
+      case ir::Op::scan_match:
+        schedule_.append(op::Match{in(0), placement_.of(id), frame_.length, node.a}, node.origin);
+        break;
       default:  // a barrier
         break;
     }

@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 
 #include "compile/cost.h"
+#include "engine/frontier.h"
 #include "engine/ideas_by_name.h"
 #include "engine/random_models.h"
 #include "engine/runs.h"
@@ -76,6 +77,23 @@ INSTANTIATE_TEST_SUITE_P(Kernels, Family,
                          ::testing::Combine(::testing::ValuesIn(kSmallModels), kPaths),
                          [](const auto& info) {
                            return std::get<0>(info.param) + "_" + name_of(std::get<1>(info.param));
+                         });
+
+using Frontier = EachKernel<int>;
+
+// With two passes the tables' slots are merged. Few ids give long matches, and few rows long runs.
+TEST_P(Frontier, IsRight) {
+  PlanRequest request =
+      small_frontier({"model.width=256", "model.head_size=128", "model.context=256",
+                      "model.vocab=7", "model.match=40", "model.ngram_rows=500"});
+  request.micro_batch = request.step_sequences / std::get<0>(GetParam());
+  expect_as_on_the_cpu(request);
+}
+
+INSTANTIATE_TEST_SUITE_P(Kernels, Frontier, ::testing::Combine(::testing::Values(1, 2), kPaths),
+                         [](const auto& info) {
+                           return "passes" + std::to_string(std::get<0>(info.param)) + "_" +
+                                  name_of(std::get<1>(info.param));
                          });
 
 using RandomProgram = EachKernel<int>;

@@ -211,7 +211,7 @@ std::vector<std::string> faults_in_lockstep(Device& gpu, const PlanRequest& requ
   engine.update({.schedule = 0.01F, .muon_momentum = 0.9F, .muon_decay = 0.1F});
   const RunPlan& plan = engine.plan();
   gpu.fill(engine.address(in_region(Region::gradients, DType::f32, 0, 0, 0)), 0,
-           plan.weights.parameters.padded_size() * size_of(DType::f32));
+           plan.weights.parameters.dense_size() * size_of(DType::f32));
   std::vector<std::string> faults;
   for (const Schedule* schedule :
        {&plan.pass, &plan.measure, &plan.evaluate, &plan.update, &plan.refresh}) {
