@@ -64,7 +64,7 @@ void check_step(Engine& engine, const Target& target, std::vector<KernelVerdict>
   engine.compute_gradients(
       make_up_rows(plan.request, std::min(plan.request.model.vocab, kMostIds)));
   device.fill(engine.address(in_region(Region::gradients, DType::f32, 0, 0, 0)), 0,
-              plan.weights.parameters.padded_size() * size_of(DType::f32));
+              plan.weights.parameters.dense_size() * size_of(DType::f32));
   const UpdateSettings settings{.schedule = 0.01F, .muon_momentum = 0.9F, .muon_decay = 0.1F};
   device.copy(engine.address(plan.io.settings), &settings, sizeof(settings));
   device.synchronize();
@@ -85,7 +85,8 @@ PlanRequest short_request(const RunPlan& plan) {
   const int64_t enough_for_fp8 = kFp8Multiple / std::gcd(request.length, kFp8Multiple);
   request.micro_batch = std::min(request.micro_batch, std::max<int64_t>(enough_for_fp8, 2));
   request.step_sequences = request.micro_batch * request.ranks;
-  request.memory_bytes = 0;
+  request.memory_bytes = request.batch_doublings = request.window_doublings = 0;
+  request.model.ngram_rows = std::min<int64_t>(request.model.ngram_rows, 1024);
   return request;
 }
 
