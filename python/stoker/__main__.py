@@ -14,6 +14,7 @@ from stoker.terminal import note
 PYTHON_COMMANDS = {
     "helper": ("stoker.helper", "all"),
     "report": ("stoker.report.command", "report"),
+    "run": ("stoker.launcher.command", "all"),
     "sagemaker": ("stoker.sagemaker.command", "sagemaker"),
     "sweep": ("stoker.sweep.command", "search"),
 }

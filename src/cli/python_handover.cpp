@@ -9,6 +9,7 @@ struct PythonCommand {
 };
 
 constexpr PythonCommand kPythonCommands[] = {
+    {"run", "Run a PyTorch script with our compiler behind its torch.compile"},
     {"sweep", "Try many configs on one budget, and keep the gains that a repeat confirms"},
     {"report", "Draw runs and sweeps as one HTML page"},
     {"sagemaker", "Submit a run or a sweep to SageMaker as Spot jobs"},

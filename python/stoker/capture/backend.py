@@ -1,0 +1,200 @@
+"""The backend that TorchDynamo hands its graphs to."""
+
+import functools
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from stoker.capture.fallbacks import (
+    Fallback,
+    FallbackWarning,
+    Untraceable,
+    distinct,
+    listed,
+    refusal,
+)
+from stoker.capture.plan import RegionObserver
+from stoker.capture.program import Place
+from stoker.capture.tracer import is_attribute, place_in, place_of
+from stoker.capture.variant import Variant
+from stoker.capture.watch import BuffersChanged
+from stoker.errors import InputError
+from stoker.precisions import PRECISIONS
+
+STRICT_FIX = "Write that in another way, or leave out strict=True to let PyTorch run it."
+
+# A router gives its experts new shapes for ever.
+_MOST_SHAPES = 32
+_LARGEST_FOLDED = 1 << 24
+
+
+@dataclass
+class Listener:
+    """Hears from all the graphs that one call of a model runs."""
+
+    fallbacks: list[Fallback] = field(default_factory=list)
+    observe: RegionObserver | None = None
+
+
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """The outermost listener counts."""
+    token = _listener.set(_listener.get() or listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def warn_of_new(fallbacks: Sequence[Fallback], told: set[tuple[str, str]]) -> None:
+    if new := [fallback for fallback in distinct(fallbacks) if fallback.key not in told]:
+        told.update(fallback.key for fallback in new)
+        warnings.warn(f"stoker leaves this to PyTorch:{listed(new)}", FallbackWarning, stacklevel=3)
+
+
+def checked_precision(precision: object) -> str:
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise InputError(f"the precision is {precision!r}; choose one of {', '.join(PRECISIONS)}")
+    return precision
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Equal backends share Dynamo's graphs."""
+
+    precision: str = "auto"
+    strict: bool = False
+
+    def __call__(self, graph: fx.GraphModule, _examples: Sequence[Any]) -> "_CompiledGraph":
+        return _CompiledGraph(graph, self)
+
+
+def by_name(
+    graph: fx.GraphModule,
+    examples: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    **_: Any,
+) -> Any:
+    """`torch.compile(model, backend="stoker", options={"precision": ..., "strict": ...})`."""
+    given = dict(options or {})
+    backend = Backend(
+        checked_precision(given.pop("precision", "auto")), bool(given.pop("strict", False))
+    )
+    if given:
+        raise InputError(f"stoker's options are precision and strict, and not {', '.join(given)}")
+    return backend(graph, examples)
+
+
+def foldable(graph: fx.GraphModule, args: Sequence[Any]) -> set[int]:
+    """The arguments that are likely to stay as they are: buffers, and Python's floats."""
+    nodes = graph.graph.find_nodes(op="placeholder")
+    return {
+        number
+        for number, (arg, node) in enumerate(zip(args, nodes, strict=True))
+        if type(arg) is Tensor
+        and not arg.requires_grad
+        and 0 < arg.numel() <= _LARGEST_FOLDED
+        and (is_attribute(node) or _is_python_float(arg))
+    }
+
+
+def _is_python_float(arg: Tensor) -> bool:
+    """Dynamo passes a float that has changed in this form."""
+    return arg.dtype == torch.float64 and arg.dim() == 0 and arg.is_cpu
+
+
+def _summary(arg: Any) -> object:
+    if not isinstance(arg, Tensor):
+        return arg if isinstance(arg, int | float) else None
+    return arg.item() if _is_python_float(arg) else (arg.shape, arg.stride())
+
+
+def _break_after(graph: fx.GraphModule) -> list[Fallback]:
+    """Why Dynamo ended the graph, if the function went on."""
+    why = getattr(graph, "compile_subgraph_reason", None)
+    if why is None or not why.graph_break:
+        return []
+    op = re.search(r"aten\.(\w+)|Tensor\.(\w+)", why.reason)
+    place = place_in([(frame.filename, frame.lineno) for frame in why.user_stack])
+    reason = why.reason.partition("\n")[0]
+    return [
+        Fallback(
+            op[1] or op[2] if op else "Python code", place, f"PyTorch cannot capture it ({reason})"
+        )
+    ]
+
+
+class _CompiledGraph:
+    """Compiles at the first call with each set of shapes, when it has real buffers to fold."""
+
+    def __init__(self, graph: fx.GraphModule, backend: Backend) -> None:
+        self._graph, self._backend = graph, backend
+        self._break = _break_after(graph)
+        self._variants: dict[object, dict[int, Variant | Untraceable]] = {}
+        self._changing: set[int] = set()
+        self._told: set[tuple[str, str]] = set()
+
+    def __call__(self, *args: Any) -> Any:
+        listener = _listener.get()
+        while True:
+            variants, owner = self._variants_for(args), self._owner(args)
+            try:
+                if owner not in variants:
+                    fixed = foldable(self._graph, args) - self._changing
+                    variants[owner] = Variant(self._graph, args, fixed, self._backend.precision)
+                variant = variants[owner]
+                if isinstance(variant, Untraceable):
+                    return self._run_in_pytorch(variant, args, listener)
+                check = variant.watch.start(args)
+                plan, given = variant.plan_for(args)
+                self._report(plan.fallbacks, listener)
+                return plan.run(given, check, listener.observe if listener else None)
+            except BuffersChanged as changed:
+                self._changing |= changed.numbers
+                del variants[owner]
+            except Untraceable as error:
+                variants[owner] = error.with_traceback(None)
+
+    def _variants_for(self, args: Sequence[Any]) -> dict[int, Variant | Untraceable]:
+        shapes = tuple(map(_summary, args))
+        if shapes not in self._variants and len(self._variants) >= _MOST_SHAPES:
+            reason = f"it has been called with over {_MOST_SHAPES} sets of shapes and numbers"
+            return {self._owner(args): Untraceable(Fallback("the code", self._start, reason))}
+        return self._variants.setdefault(shapes, {})
+
+    def _owner(self, args: Sequence[Any]) -> int:
+        """Layers that share a graph must not share their FP8 scales."""
+        if self._backend.precision not in ("fp8", "fastest"):
+            return 0
+        return next((id(arg) for arg in args if isinstance(arg, torch.nn.Parameter)), 0)
+
+    @functools.cached_property
+    def _start(self) -> Place:
+        return next(
+            (place_of(x) for x in self._graph.graph.nodes if x.op.startswith("call")), Place()
+        )
+
+    def _run_in_pytorch(
+        self, error: Untraceable, args: Sequence[Any], listener: Listener | None
+    ) -> Any:
+        self._report([error.cause if self._backend.strict else error.fallback], listener)
+        return self._graph(*args)
+
+    def _report(self, own: list[Fallback], listener: Listener | None) -> None:
+        if fallbacks := own + self._break:
+            if self._backend.strict:
+                raise refusal(fallbacks, STRICT_FIX)
+            if listener:
+                listener.fallbacks += fallbacks
+            else:
+                warn_of_new(fallbacks, self._told)

@@ -1,0 +1,81 @@
+"""Any of the spellings of attention, as the IR's op."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from stoker.capture import terms
+from stoker.capture.program import Unsupported, Value
+from stoker.capture.sheets import Layout, Sheet
+from stoker.capture.terms import Term
+
+if TYPE_CHECKING:
+    from stoker.capture.lowering import Lowering
+
+
+def _by_heads(at: Lowering, value: Value, axes: str) -> Sheet:
+    """As (batch, time, head, channel)."""
+    sheet = at.with_tokens_in(value, [axes.index("b"), axes.index("t")])
+    if "h" not in axes:
+        sheet, axes = sheet.with_rank(4), "h" + axes
+    return sheet.permuted([axes.index(axis) for axis in "bthc"])
+
+
+def _without_repeats(k: Sheet, v: Sheet) -> list[Sheet]:
+    """The kernels share keys among heads by themselves."""
+    both = [np.broadcast_to(x.cols, (1, 1, *x.shape[2:]))[0, 0] for x in (k, v)]
+    heads = np.unique(np.concatenate(both, 1), axis=0, return_inverse=True)[1].ravel()
+    return [x.picked(2, np.arange(0, len(heads), terms.run_length(heads))) for x in (k, v)]
+
+
+def attend(at: Lowering, *_: Any, **_options: Any) -> Sheet:
+    call, keys = at.attentions[at.op], at.keys[at.op]
+    if call.refusal or keys is None:
+        raise Unsupported(call.refusal or "its mask is not causal, or it adds a bias to the scores")
+    if any(value.is_weight for value in call.tensors):
+        raise Unsupported("its queries, keys or values are weights")
+    q, k, v = (_by_heads(at, *pair) for pair in zip(call.tensors, call.axes, strict=True))
+    batch, length, _heads, size = q.shape
+    if (
+        k.shape != v.shape
+        or (*k.shape[:2], k.shape[3]) != (batch, length, size)
+        or q.shape[2] % k.shape[2]
+    ):
+        raise Unsupported("its queries, keys and values differ in more than their heads")
+    space = q.space
+    if space is None or space.batch != batch or any(x.cols.shape[:2] != (1, 1) for x in (q, k, v)):
+        raise Unsupported("it does not run along the batch's sequences")
+    layout = at.working_in(Layout.from_start(space, (batch, length, 1, 1)))
+    queries, shared_keys, values = (
+        terms.on_tokens(layout.term(x, (1, 1, *x.shape[2:])), space)
+        for x in (q, *_without_repeats(k, v))
+    )
+
+    def per_token(value: Value) -> Term:
+        rows = Layout(space, layout.rows[:, :, 0, 0])
+        return terms.on_tokens(rows.term(at.beside(value, rows), (1, 1)), space)
+
+    gain = 1.0 if call.scale is None else call.scale * math.sqrt(size)
+    queries = queries if math.isclose(gain, 1, rel_tol=1e-7) else queries * gain
+    first_keys = [] if keys.first is None else [per_token(keys.first)]
+    detail = (size, min(keys.window, space.length))
+
+    def attention(k: Term, v: Term) -> Term:
+        return terms.make("attention", [queries, k, v, *first_keys], space, queries.cols, detail)
+
+    if keys.visible is None:
+        result = attention(shared_keys, values)
+    else:  # Hidden keys bring no value, and the share that the others got is divided out.
+        visible = per_token(keys.visible)
+        shared_keys = terms.where(visible, shared_keys, 0.0)
+        share = attention(shared_keys, terms.spread(visible, values.cols))
+        result = attention(shared_keys, terms.where(visible, values, 0.0)) / terms.where(
+            share > 0, share, 1.0
+        )
+
+    sheet = layout.sheet(result, q.shape, (1, 1, *q.shape[2:]))
+    axes = call.axes[0] if "h" in call.axes[0] else "h" + call.axes[0]
+    return sheet.permuted(["bthc".index(axis) for axis in axes]).reshaped(at.result.shape)

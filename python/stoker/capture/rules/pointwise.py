@@ -1,0 +1,124 @@
+"""Operators that treat each element alone."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from stoker.capture import terms
+from stoker.capture.program import Unsupported, Value, replaced
+from stoker.capture.rules.formulas import FORMULAS, truncated, wrapped
+from stoker.capture.rules.moves import CASTS
+from stoker.capture.rules.table import rule
+from stoker.capture.sheets import Sheet
+from stoker.capture.terms import Term
+
+if TYPE_CHECKING:
+    from stoker.capture.lowering import Lowering
+
+_TAKE_CONDITIONS = ("where", "masked_fill")
+
+
+def mapped(at: Lowering, values: list[Value], formula: Callable[..., Term]) -> Sheet:
+    layout, sheets = at.together(values)
+    col_shape = np.broadcast_shapes(*(sheet.cols.shape for sheet in sheets))
+    result = formula(*(layout.term(sheet, col_shape) for sheet in sheets))
+    return layout.sheet(result, at.result.shape, col_shape)
+
+
+@rule(*FORMULAS)
+def _pointwise(at: Lowering, *args: Any, **options: Any) -> Sheet:
+    formula, dtype, values = FORMULAS[at.op.name], at.result.dtype, at.op.operands
+    if dtype == torch.bool and at.op.name.startswith(("__", "bitwise_")):
+        formula = FORMULAS["logical_" + at.op.name.strip("_").removeprefix("bitwise_")]
+    try:
+        inspect.signature(formula).bind(*args, **options)
+    except TypeError as error:
+        raise Unsupported("stoker has no rule for these arguments") from error
+
+    def promoted(value: Value, term: Term) -> Term:
+        if dtype == torch.bool or (value.dtype == torch.bool and at.op.name in _TAKE_CONDITIONS):
+            return term
+        return terms.to_float(term) if dtype.is_floating_point else terms.to_index(term)
+
+    def on_terms(*operands: Term) -> Term:
+        term_of = {value: promoted(value, x) for value, x in zip(values, operands, strict=True)}
+        given, named = replaced((args, options), Value, term_of.__getitem__)
+        result = formula(*given, **named)
+        if dtype == torch.bool:
+            return result > 0 if at.op.name == "add" else result
+        return terms.to_float(result) if dtype.is_floating_point else wrapped(result, dtype)
+
+    return mapped(at, values, on_terms)
+
+
+@rule(*CASTS)
+def _cast(at: Lowering, x: Value, *_: Any, **_options: Any) -> Sheet:
+    """Kernels compute in fp32, so casts among floats do nothing."""
+    old, new = x.dtype, at.result.dtype
+    if old in (new, torch.bool) or (old.is_floating_point and new.is_floating_point):
+        return at.sheet(x)
+    if new == torch.bool:
+        return mapped(at, [x], lambda term: FORMULAS["ne"](term, 0))
+    if new.is_floating_point:
+        return mapped(at, [x], terms.to_float)
+    if old.is_floating_point:
+        return mapped(at, [x], lambda term: wrapped(truncated(term), new))
+    return at.sheet(x) if new == torch.int64 else mapped(at, [x], lambda term: wrapped(term, new))
+
+
+@rule("index_put")
+def _fill_where(
+    at: Lowering, x: Value, indices: list[Any], new: Value, adds: bool = False
+) -> Sheet:
+    mask = indices[0]
+    if adds or len(indices) != 1 or mask.dtype != torch.bool or new.meta.numel() != 1:
+        raise Unsupported("it writes to places that depend on the data")
+    if mask.shape != x.shape:
+        raise Unsupported("its mask has another shape than its tensor")
+    return mapped(at, [mask, new, x], terms.where)
+
+
+def _uniform(at: Lowering, x: Value, formula: Callable[[Term, Callable[[], Term]], Term]) -> Sheet:
+    """`formula` gets x, and a source of random numbers from 0 to 1 for each of its elements."""
+    layout, (sheet,) = at.together([x])
+    if (
+        layout.space is None
+        or not layout.space.is_tokens
+        or len(np.unique(layout.rows)) < layout.rows.size
+    ):
+        raise Unsupported("it draws numbers for something other than tokens")
+    pairs = zip(layout.rows.shape, x.shape, strict=True)
+    col_shape = tuple(1 if rows > 1 else size for rows, size in pairs)
+
+    def draw() -> Term:
+        return terms.make("random", [], layout.space, math.prod(col_shape), object())
+
+    return layout.sheet(formula(layout.term(sheet, col_shape), draw), x.shape, col_shape)
+
+
+@rule("dropout")
+def _dropout(at: Lowering, x: Value, share: float, is_training: bool) -> Sheet:
+    if not is_training or share == 0:
+        return at.sheet(x)
+    gain = 1 / (1 - share) if share < 1 else 0.0
+    return _uniform(at, x, lambda term, draw: term * terms.where(draw() < share, 0.0, gain))
+
+
+@rule("rand_like")
+def _rand_like(at: Lowering, x: Value, **_options: Any) -> Sheet:
+    return _uniform(at, x, lambda _, draw: draw())
+
+
+@rule("randn_like")
+def _randn_like(at: Lowering, x: Value, **_options: Any) -> Sheet:
+    def box_muller(_: Term, draw: Callable[[], Term]) -> Term:
+        radius = terms.apply("sqrt", terms.apply("log", 1 - draw()) * -2)
+        return radius * terms.apply("cos", draw() * math.tau)
+
+    return _uniform(at, x, box_muller)

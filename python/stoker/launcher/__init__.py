@@ -1,0 +1,1 @@
+"""`stoker run`: an unedited PyTorch script, with stoker's compiler and attention behind it."""
