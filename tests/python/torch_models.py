@@ -188,6 +188,14 @@ class InterleavedRotary(Plain):
 
 
 @idea
+class NormBeforePartialRotary(Plain):
+    def position(self, x):
+        a, b, still = rms(x).split([HEAD_SIZE // 4, HEAD_SIZE // 4, HEAD_SIZE // 2], -1)
+        cos, sin = self.cos[: x.size(1), :, ::2], self.sin[: x.size(1), :, ::2]
+        return 1.2 * torch.cat([a * cos - b * sin, a * sin + b * cos, still], -1)
+
+
+@idea
 class LearnedFrequencies(Plain):
     def more(self):
         return {"rates": vector(HEAD_SIZE // 2), "places": vector(1, 2 * LENGTH, WIDTH)}
@@ -339,11 +347,16 @@ class SharedLayers(Plain):
 @idea
 class NormalisedWeights(Plain):
     def more(self):
-        return {"low": vector(WIDTH, 4), "high": vector(4, WIDTH), "heat": vector(1)}
+        return {
+            "low": vector(WIDTH, 4),
+            "high": vector(4, WIDTH),
+            "heat": vector(1),
+            "rows": vector(WIDTH),
+        }
 
     def mlp(self, n):
         h = F.linear(n, F.normalize(self.up.weight, dim=1)) * 0.5
-        return F.linear(F.relu(h), self.down.weight * 2) + n @ self.low @ self.high
+        return F.linear(F.relu(h), self.down.weight * self.rows[:, None]) + n @ self.low @ self.high
 
     def logits(self, x):
         return super().logits(x) * self.heat.exp()

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from stoker.capture.program import Modes, Op, Program, Unsupported, Value, found_in, replaced
+from stoker.capture.rules import RESHAPES
 
 aten: Any = torch.ops.aten
-
-_RESHAPES = {"reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "alias", "detach"}
 
 
 @dataclass(eq=False)
@@ -23,7 +22,7 @@ class _Handle:
     base_value: Value | None = None  # as it was when `value` was made
 
 
-def _shares_memory(x: Tensor, y: Tensor) -> bool:
+def shares_memory(x: Tensor, y: Tensor) -> bool:
     return bool(x.untyped_storage()._cdata == y.untyped_storage()._cdata)
 
 
@@ -39,7 +38,7 @@ class Aliases:
             base = self._handle(operand)
             if base.value.meta is value.meta:
                 return operand
-            if _shares_memory(value.meta, base.value.meta):
+            if shares_memory(value.meta, base.value.meta):
                 handle.base, handle.base_value = base, base.value
         self._handles[id(value.meta)] = handle
         return value.meta
@@ -58,6 +57,9 @@ class Aliases:
             handle = handle.base
         if is_hidden and handle.value.learns:
             raise Unsupported("it changes a tensor in place without telling autograd")
+        # Which later reshapes are views depends on the strides, and those do not change.
+        value.meta = self._program.value_like(handle.tensor).meta
+        value.learns &= not is_hidden
         if first := next((x for x in self._program.inputs if x.meta is handle.tensor), None):
             self._program.written[first] = value
         handle.value = value
@@ -91,7 +93,7 @@ class Aliases:
             result: Value = self._program.call(replace(modes, autocast=None), target, *args)
             return result
 
-        if op.name in _RESHAPES:
+        if op.name in (*RESHAPES, "alias", "detach"):
             return call(aten.reshape.default, new, base.shape)
         if op.name in ("transpose", "t"):
             return call(op.target, new, *op.args[1:])

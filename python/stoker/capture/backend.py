@@ -1,6 +1,5 @@
 """The backend that TorchDynamo hands its graphs to."""
 
-import functools
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,8 +20,7 @@ from stoker.capture.fallbacks import (
     refusal,
 )
 from stoker.capture.plan import RegionObserver
-from stoker.capture.program import Place
-from stoker.capture.tracer import is_attribute, place_in, place_of
+from stoker.capture.tracer import is_attribute, place_in, start_of
 from stoker.capture.variant import Variant
 from stoker.capture.watch import BuffersChanged
 from stoker.errors import InputError
@@ -169,7 +167,9 @@ class _CompiledGraph:
         shapes = tuple(map(_summary, args))
         if shapes not in self._variants and len(self._variants) >= _MOST_SHAPES:
             reason = f"it has been called with over {_MOST_SHAPES} sets of shapes and numbers"
-            return {self._owner(args): Untraceable(Fallback("the code", self._start, reason))}
+            return {
+                self._owner(args): Untraceable(Fallback("the code", start_of(self._graph), reason))
+            }
         return self._variants.setdefault(shapes, {})
 
     def _owner(self, args: Sequence[Any]) -> int:
@@ -177,12 +177,6 @@ class _CompiledGraph:
         if self._backend.precision not in ("fp8", "fastest"):
             return 0
         return next((id(arg) for arg in args if isinstance(arg, torch.nn.Parameter)), 0)
-
-    @functools.cached_property
-    def _start(self) -> Place:
-        return next(
-            (place_of(x) for x in self._graph.graph.nodes if x.op.startswith("call")), Place()
-        )
 
     def _run_in_pytorch(
         self, error: Untraceable, args: Sequence[Any], listener: Listener | None

@@ -16,7 +16,7 @@ import torch
 from stoker.capture import borders, terms
 from stoker.capture.masks import Keys
 from stoker.capture.program import Op, Program, Unsupported, Value, in_order
-from stoker.capture.rules import MOVES, rule_for
+from stoker.capture.rules import MOVES, RESHAPES, rule_for
 from stoker.capture.sheets import Layout, Shape, Sheet, counted, only, unbroadcast, varying
 from stoker.capture.spellings import Attention
 from stoker.capture.terms import Array, Space, Term
@@ -255,11 +255,11 @@ class Lowering:
 
     def _from_operands(self, value: Value, mode: Mode) -> Sheet | None:
         op = value.op
-        if (
-            op is None
-            or value.known is not None
-            or (isinstance(mode, Space) and _is_moved_input(value))
-        ):
+        if op is None or value.known is not None:
+            return None
+        # PyTorch's own view says best which of a parameter's dimensions are its rows.
+        picks_rows = isinstance(mode, Space) or (mode is Weights.AS_MATRIX and op.name in RESHAPES)
+        if picks_rows and _is_moved_input(value):
             return None
         try:
             sheet = self._apply(op, mode)[op.results.index(value)]

@@ -15,7 +15,7 @@ from stoker.capture.sheets import unbroadcast
 Data = TypeVar("Data", Tensor, Value)
 
 # After a softmax in fp32, nothing is left of a score this far below the others.
-_HIDDEN = -1e4
+HIDDEN = -1e4
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def _seen(mask: Tensor, has_heads: bool) -> Tensor | None:
     """As (batch, queries, keys)."""
     mask = unbroadcast(mask)
     seen = mask if mask.dtype == torch.bool else mask == 0
-    if mask.dtype != torch.bool and not (seen | (mask <= _HIDDEN)).all():
+    if mask.dtype != torch.bool and not (seen | (mask <= HIDDEN)).all():
         return None
     seen = seen.reshape((1,) * (3 + has_heads - seen.dim()) + seen.shape)
     if not has_heads:

@@ -78,7 +78,20 @@ def _numbers(term: Term) -> Array:
     return result
 
 
-def _as_waves(cos: Array, sin: Array, half: int, space: Space) -> tuple[Term, Term] | None:
+@dataclass(frozen=True)
+class _Tables:
+    """The weights of each column itself and of its partner, without repeats from head to head."""
+
+    cos: Term
+    sin: Term
+    gain: float | None = None  # if they only turn each pair, what the result is multiplied by
+
+    def applied(self, x: Term, half: int) -> Term:
+        partners = terms.make("roll", [x], x.space, x.cols, (2 * half, half))
+        return x * terms.tile(self.cos, x.cols) + partners * terms.tile(self.sin, x.cols)
+
+
+def _as_waves(cos: Array, sin: Array, half: int, space: Space) -> _Tables | None:
     """Terms for the tables, if those turn each pair of columns by a fixed angle a position."""
     positions = np.arange(space.length, dtype=np.float64)[:, None]
     signs = np.where(np.arange(cos.shape[1]) % (2 * half) < half, 1, -1).astype(np.float32)
@@ -94,14 +107,15 @@ def _as_waves(cos: Array, sin: Array, half: int, space: Space) -> tuple[Term, Te
     if not (errors <= slack * size).all():
         return None
     turned = terms.position(space) * terms.fixed(rates[:, : terms.period(rates)])
-    waves = (terms.tile(apply(wave, turned), cos.shape[1]) for wave in ("cos", "sin"))
-    return next(waves) * terms.fixed(size), next(waves) * terms.fixed(size * signs)
+    cosines, sines = (terms.tile(apply(wave, turned), cos.shape[1]) for wave in ("cos", "sin"))
+    sines = sines * terms.fixed(signs[None])
+    pairs = rates.reshape(-1, 2, half)
+    if (size == size[0, 0]).all() and (pairs[:, 0] == pairs[:, 1]).all():
+        return _Tables(cosines, sines, size.item(0))
+    return _Tables(cosines * terms.fixed(size), sines * terms.fixed(size))
 
 
-def _tables(
-    first: Term, second: Term, is_first_own: bytes, is_still: bytes, half: int
-) -> tuple[Term, Term]:
-    """The weights of each column itself and of its partner, without repeats from head to head."""
+def _tables(first: Term, second: Term, is_first_own: bytes, is_still: bytes, half: int) -> _Tables:
     own, still = (np.frombuffer(flags, bool) for flags in (is_first_own, is_still))
     x, y = np.broadcast_arrays(_numbers(first), _numbers(second))
     cos, sin = np.where(still, x + y, np.where(own, x, y)), np.where(still, 0, np.where(own, y, x))
@@ -109,7 +123,27 @@ def _tables(
     cos, sin = cos[:, :width], sin[:, :width]
     space = first.space or second.space
     assert space is not None
-    return _as_waves(cos, sin, half, space) or (terms.fixed(cos, space), terms.fixed(sin, space))
+    return _as_waves(cos, sin, half, space) or _Tables(
+        terms.fixed(cos, space), terms.fixed(sin, space)
+    )
+
+
+def _turned(x: Term, tables: _Tables, half: int) -> Term:
+    """A turn keeps a head's norm, so that can come last: then only its result need be saved."""
+    if x.op == "mul" and x.operands[1].op == "rsqrt":
+        plain, steps = x.operands[0], [x.operands[1]]
+        while (step := steps[-1].operands[0]).op in ("add", "mul") and step.operands[
+            1
+        ].op == "number":
+            steps.append(step)
+        is_norm = step.op == "row_sum" and step.operands[0] is apply("square", plain)
+        if is_norm and step.detail % (2 * half) == 0:
+            turned = tables.applied(plain, half)
+            scale = terms.sum_of(apply("square", turned), step.detail)
+            for step in reversed(steps):
+                scale = apply(step.op, scale, *step.operands[1:])
+            return turned * scale
+    return tables.applied(x, half)
 
 
 def find_rotations(roots: Sequence[Term]) -> list[Term]:
@@ -135,11 +169,10 @@ def find_rotations(roots: Sequence[Term]) -> list[Term]:
         rolled = own - own % (2 * half) + (own + half) % (2 * half)
         if not ((partner == rolled) | (partner == own)).all():
             return None
-        cos, sin = tables(
-            first, second, (ranks[0] == own).tobytes(), (partner == own).tobytes(), half
-        )
+        found = tables(first, second, (ranks[0] == own).tobytes(), (partner == own).tobytes(), half)
         x = terms.take(new[mix.source], used)
-        partners = terms.make("roll", [x], x.space, x.cols, (2 * half, half))
-        return x * terms.tile(cos, x.cols) + partners * terms.tile(sin, x.cols)
+        return (
+            found.applied(x, half) if found.gain is None else _turned(x, found, half) * found.gain
+        )
 
     return terms.rewritten(roots, rule)

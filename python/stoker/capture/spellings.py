@@ -7,6 +7,7 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
 from stoker.attention.arguments import ALL_KEYS
+from stoker.capture.masks import HIDDEN
 from stoker.capture.program import Op, Program, Value, replaced
 
 aten: Any = torch.ops.aten
@@ -136,6 +137,12 @@ def _written_out(program: Program, last: Op) -> Attention | None:
         if not same or op.kwargs or op.name not in ("mul", "div", "add", "masked_fill", "where"):
             return None
         scores = max(same, key=lambda x: x.op is not None and x.op.name in ("matmul", "mul", "div"))
+        if op.operands.count(scores) > 1:
+            return None
+        if op.name in ("masked_fill", "where"):
+            filler = _number(op.args[1] if op.args[2] is scores else op.args[2])
+            if filler is None or filler > HIDDEN:
+                return None
         if op.name in ("mul", "div"):
             factor = _number(op.args[1] if op.args[0] is scores else op.args[0])
             if not factor or (op.name == "div" and op.args[0] is not scores):

@@ -278,6 +278,9 @@ def _simplified(op: str, x: Term, y: Term) -> Term | None:
         return number(x.detail * y.detail)
     if op == "mul" and x.op == "mul" and x.operands[1].op == "number":
         return to_float(x.operands[0]) * float(x.operands[1].detail * y.detail)
+    # The backward pass needs only a norm's result, if that goes straight into a heavy op.
+    if op == "mul" and x.op == "mul" and x.operands[1].op == "rsqrt" and 2**-8 < y.detail < 2**8:
+        return x.operands[0] * apply("rsqrt", x.operands[1].operands[0] / float(y.detail**2))
     return None
 
 
@@ -301,6 +304,8 @@ def apply(op: str, *given_operands: Operand) -> Term:
     if all(x.cols != needed for x in operands):
         operands[-1] = spread(operands[-1], needed)
     is_int = op in _KEEP_INTEGERS and all(x.is_int for x in operands[op == "select" :])
+    if not all(x.is_int for x in operands[op == "select" :]):
+        operands = [to_float(x) if x.op == "number" else x for x in operands]
     return spread(make(op, operands, _space_of(operands), needed, None, is_int), cols)
 
 

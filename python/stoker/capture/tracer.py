@@ -12,11 +12,11 @@ from torch import Tensor, fx
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from stoker.capture.aliases import Aliases
+from stoker.capture.aliases import Aliases, shares_memory
 from stoker.capture.decompositions import DECOMPOSITIONS
 from stoker.capture.fallbacks import Fallback, Untraceable
 from stoker.capture.program import Modes, Place, Program, Unsupported, Value, found_in, replaced
-from stoker.capture.rules import MOVES, has_rule
+from stoker.capture.rules import MOVES, VIEWS, has_rule
 from stoker.capture.spellings import is_flash_attention
 
 aten: Any = torch.ops.aten
@@ -24,7 +24,14 @@ aten: Any = torch.ops.aten
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/")
 _PURE_HIGHER_ORDER = {"autograd_function_apply", "flex_attention", "cond"}
-_AUTOGRAD_CALLS = {"requires_grad_", "retain_grad", "register_hook", "backward", "grad"}
+_AUTOGRAD_CALLS = {
+    "requires_grad_",
+    "retain_grad",
+    "register_hook",
+    "backward",
+    "grad",
+    "_enter_inference_mode",
+}
 # Their schemas do not say that they change their running statistics.
 _SILENT_WRITERS = {"batch_norm", "native_batch_norm", "instance_norm"}
 _SAME_AS = {
@@ -76,10 +83,36 @@ def trace(graph: fx.GraphModule, args: Sequence[Any], fixed: Collection[int]) ->
             program.inputs.append(value)
             stand_ins[number] = tracer.aliases.hand_out(value, [])
     # The graph switches these, and an error may stop it before it switches them back.
-    with tracer.modes_now(Place()).applied():
+    modes, start = tracer.modes_now(Place()), start_of(graph)
+    with modes.applied():
         results = tracer.interpret(graph, stand_ins)
+        if tracer.modes_now(Place()) != modes:
+            raise Untraceable(
+                Fallback("the code", start, "it leaves gradients or autocast switched")
+            )
     program.outputs = replaced(results, Tensor, tracer.aliases.read)
+    for output in found_in(program.outputs, Value):
+        _keep_as_view(output)
+    for value, tensor in zip(program.inputs, tensors, strict=True):
+        if value in program.written and sum(shares_memory(tensor, x) for x in tensors) > 1:
+            raise Untraceable(
+                Fallback("the code", start, "it changes memory that two tensors share")
+            )
     return program
+
+
+def start_of(graph: fx.GraphModule) -> Place:
+    return next((place_of(x) for x in graph.graph.nodes if x.op.startswith("call")), Place())
+
+
+def _keep_as_view(value: Value) -> bool:
+    """Unfolds a result that is a view of a buffer, since the caller may write through it."""
+    if value.op is None:
+        return True
+    is_view = value.op.name in VIEWS and _keep_as_view(value.op.args[0])
+    if is_view:
+        value.known = None
+    return is_view
 
 
 def is_attribute(placeholder: fx.Node) -> bool:

@@ -9,6 +9,7 @@ import torch._dynamo
 from torch import Tensor, fx, nn
 
 from stoker.capture import borders, terms
+from stoker.capture.aliases import shares_memory
 from stoker.capture.backend import foldable
 from stoker.capture.cuts import finished
 from stoker.capture.emit import emit
@@ -134,11 +135,7 @@ def _source(term: Term, value: Value, source_of: dict[Value, Source]) -> Source:
     if value.known is not None:
         return Source("fixed", tensor=value.known)
     base = value
-    while (
-        base.op
-        and base.op.name in VIEWS
-        and base.op.args[0].meta.untyped_storage()._cdata == base.meta.untyped_storage()._cdata
-    ):
+    while base.op and base.op.name in VIEWS and shares_memory(base.op.args[0].meta, base.meta):
         base = base.op.args[0]
     source = source_of.get(base)
     if source and source.kind != "parameter":

@@ -6,12 +6,13 @@ Unsupported.
 
 from stoker.capture.program import Op
 from stoker.capture.rules import attention, losses, moves, pointwise, products, reductions
-from stoker.capture.rules.moves import MOVES, VIEWS
+from stoker.capture.rules.moves import MOVES, RESHAPES, VIEWS
 from stoker.capture.rules.table import RULES, Rule
 from stoker.capture.spellings import is_attention
 
 __all__ = [
     "MOVES",
+    "RESHAPES",
     "VIEWS",
     "attention",
     "has_rule",

@@ -8,7 +8,18 @@ from typing import Any
 import torch
 
 from stoker.capture.program import Unsupported
-from stoker.capture.terms import Operand, Term, apply, as_term, detach, equal, exp, to_index, where
+from stoker.capture.terms import (
+    Operand,
+    Term,
+    apply,
+    as_term,
+    detach,
+    equal,
+    exp,
+    to_float,
+    to_index,
+    where,
+)
 
 _NATIVE = (
     "square",
@@ -71,7 +82,7 @@ def _signed(number: int) -> int:
 def _floor_divide(x: Operand, y: Operand) -> Term:
     x, y = as_term(x), as_term(y)
     if not (x.is_int and y.is_int):
-        return _floor(apply("div", x, detach(y) + 0.0 * detach(x)))  # not times a rounded 1 / y
+        return _floor(apply("div", x, apply("detach", to_float(y))))  # not times a rounded 1 / y
     if y.op != "number" or y.detail <= 0:
         raise Unsupported("it divides integers by a tensor")
     # A multiple of an odd number is divided exactly by that number's inverse modulo 2^64.
@@ -149,10 +160,20 @@ def _extreme(op: str, x: Operand, y: Operand) -> Term:
     return apply(op, x, y)
 
 
+@functools.cache
+def _clamp_passes_ties() -> bool:
+    """Versions of PyTorch differ in whether a value at the bound gets a gradient."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        return bool(torch.autograd.grad(x.clamp(min=0), x)[0])
+
+
 def _clamp(x: Term, low: "Operand | None" = None, high: "Operand | None" = None) -> Term:
     """At a tie the IR's gradient goes to the second operand."""
-    x = x if low is None else apply("max", low, x)
-    return x if high is None else apply("min", high, x)
+    for op, bound in (("max", low), ("min", high)):
+        if bound is not None:
+            x = apply(op, bound, x) if _clamp_passes_ties() else apply(op, x, bound)
+    return x
 
 
 def _relu(x: Term) -> Term:
@@ -181,7 +202,7 @@ def _softplus(x: Term, beta: float = 1, threshold: float = 20) -> Term:
 
 
 def _elu(x: Term, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Term:
-    return where(x > 0, x, apply("expm1", _clamp(x, high=0) * input_scale) * alpha) * scale
+    return where(x > 0, x, apply("expm1", apply("min", 0, x) * input_scale) * alpha) * scale
 
 
 def _truth(x: Operand) -> Term:

@@ -18,7 +18,8 @@ from stoker.capture.sheets import Layout, Sheet, counted, joined_along_sequence,
 if TYPE_CHECKING:
     from stoker.capture.lowering import Lowering
 
-_RESHAPES = ("reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "alias", "detach")
+RESHAPES = ("reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
+_ALIASES = ("alias", "detach")
 _STRIDED = (
     "slice",
     "select",
@@ -34,7 +35,7 @@ _STRIDED = (
 _COPIES = ("clone", "contiguous", "lift_fresh", "lift_fresh_copy")
 CASTS = ("to", "_to_copy", "type_as")
 
-VIEWS = {*_RESHAPES, *_STRIDED}
+VIEWS = {*RESHAPES, *_ALIASES, *_STRIDED}
 MOVES = {
     *VIEWS,
     *_COPIES,
@@ -49,7 +50,7 @@ MOVES = {
 }
 
 
-@rule(*_RESHAPES, *_COPIES)
+@rule(*RESHAPES, *_ALIASES, *_COPIES)
 def _reshape(at: Lowering, x: Value, *_: Any, **_options: Any) -> Sheet:
     return at.sheet(x).reshaped(at.result.shape)
 

@@ -21,7 +21,13 @@ from stoker.capture.terms import Term
 if TYPE_CHECKING:
     from stoker.capture.lowering import Lowering
 
-_TAKE_CONDITIONS = ("where", "masked_fill")
+_CONDITION_AT = {"where": 0, "masked_fill": 1}
+
+
+def _promoted(term: Term, dtype: torch.dtype) -> Term:
+    if dtype == torch.bool:
+        return term
+    return terms.to_float(term) if dtype.is_floating_point else terms.to_index(term)
 
 
 def mapped(at: Lowering, values: list[Value], formula: Callable[..., Term]) -> Sheet:
@@ -41,14 +47,11 @@ def _pointwise(at: Lowering, *args: Any, **options: Any) -> Sheet:
     except TypeError as error:
         raise Unsupported("stoker has no rule for these arguments") from error
 
-    def promoted(value: Value, term: Term) -> Term:
-        if dtype == torch.bool or (value.dtype == torch.bool and at.op.name in _TAKE_CONDITIONS):
-            return term
-        return terms.to_float(term) if dtype.is_floating_point else terms.to_index(term)
-
     def on_terms(*operands: Term) -> Term:
-        term_of = {value: promoted(value, x) for value, x in zip(values, operands, strict=True)}
-        given, named = replaced((args, options), Value, term_of.__getitem__)
+        term_of = dict(zip(values, operands, strict=True))
+        given, named = replaced((args, options), Value, lambda x: _promoted(term_of[x], dtype))
+        if (place := _CONDITION_AT.get(at.op.name)) is not None:
+            given = (*given[:place], term_of[args[place]], *given[place + 1 :])
         result = formula(*given, **named)
         if dtype == torch.bool:
             return result > 0 if at.op.name == "add" else result
@@ -81,7 +84,11 @@ def _fill_where(
         raise Unsupported("it writes to places that depend on the data")
     if mask.shape != x.shape:
         raise Unsupported("its mask has another shape than its tensor")
-    return mapped(at, [mask, new, x], terms.where)
+    return mapped(
+        at,
+        [mask, new, x],
+        lambda holds, *both: terms.where(holds, *(_promoted(y, x.dtype) for y in both)),
+    )
 
 
 def _uniform(at: Lowering, x: Value, formula: Callable[[Term, Callable[[], Term]], Term]) -> Sheet:
