@@ -128,7 +128,7 @@ class CausalConvolution(Plain):
         return {"mix": nn.Conv1d(WIDTH, WIDTH, 4, padding=3, groups=WIDTH)}
 
     def norm(self, x):
-        return rms(x + F.silu(self.mix(x.transpose(1, 2))[..., : x.size(1)]).transpose(1, 2))
+        return rms(x + F.silu(self.mix(x.transpose(1, 2)))[..., : x.size(1)].transpose(1, 2))
 
 
 @idea
@@ -142,7 +142,8 @@ class RunningMean(Plain):
 class PooledNeighbours(Plain):
     def mlp(self, n):
         padded = F.pad(n.transpose(1, 2), (2, 0))
-        return super().mlp((F.avg_pool1d(padded, 3, 1) + padded.unfold(2, 3, 1).amax(-1)).mT)
+        pooled = F.avg_pool1d(padded, 3, 1) + F.max_pool1d(padded, 3, 1)
+        return super().mlp((pooled + padded.unfold(2, 3, 1).amax(-1)).mT)
 
 
 @idea
@@ -267,6 +268,28 @@ class HiddenTokens(Plain):
         return F.scaled_dot_product_attention(q, k, v, causal(q) & (tokens % 3 > 0)[:, None, None])
 
 
+@idea
+class TorchsOwnLayers(Plain):
+    def more(self):
+        layer = nn.TransformerEncoderLayer(WIDTH, HEADS, WIDTH, 0.0, batch_first=True)
+        return {"encoder": layer, "heads": nn.MultiheadAttention(WIDTH, HEADS)}
+
+    def layer(self, x, tokens):
+        x = self.encoder(x, ~causal(x), is_causal=True)
+        by_time = x.transpose(0, 1)
+        return x + self.heads(by_time, by_time, by_time, attn_mask=~causal(x))[0].transpose(0, 1)
+
+
+@idea
+class WeightsForEachHead(Plain):
+    def more(self):
+        return {"own": vector(HEADS, HEAD_SIZE, HEAD_SIZE), "talk": vector(HEADS, HEADS)}
+
+    def attend(self, q, k, v, tokens):
+        y = super().attend(q @ self.own, k, torch.einsum("bhtd,hde->bhte", v, self.own), tokens)
+        return torch.einsum("bhtd,gh->bgtd", y, self.talk)
+
+
 # Norms and activations.
 
 
@@ -363,6 +386,19 @@ class NormalisedWeights(Plain):
 
 
 @idea
+class HyperConnections(Plain):
+    def more(self):
+        spread = nn.utils.parametrizations.weight_norm(linear(WIDTH, 9))
+        return {"read": vector(3), "write": vector(3, 1), "spread": spread}
+
+    def layer(self, x, tokens):
+        streams = x[:, :, None] * self.write
+        mixing = self.spread(x).unflatten(-1, (3, 3)).softmax(-1)
+        branch = super().layer(self.read @ streams, tokens)
+        return (mixing @ streams + branch[:, :, None]).mean(2)
+
+
+@idea
 class SoftExperts(Plain):
     def more(self):
         return {
@@ -414,6 +450,24 @@ class EntropyBonus(Plain):
         weights = torch.linspace(0.5, 2, VOCAB, device=logs.device)
         loss = F.nll_loss(logs, targets.flatten().clamp(min=0), weights, ignore_index=0)
         return loss + 0.1 * (logs.exp() * logs).sum(-1).mean()
+
+
+@idea
+class SelfDistillation(Plain):
+    def forward(self, tokens, targets):
+        early = self.embed(tokens)
+        late = self.layer(early, tokens)
+        student, teacher = self.logits(early).flatten(0, 1), self.logits(late).flatten(0, 1)
+        shares = teacher.detach().softmax(-1)
+        return (
+            F.cross_entropy(student, shares)
+            + F.kl_div(student.log_softmax(-1), shares, reduction="batchmean")
+            + F.binary_cross_entropy_with_logits(
+                teacher, F.one_hot(tokens.flatten(), VOCAB).float()
+            )
+            + F.smooth_l1_loss(early[:, :-1].atan(), late[:, 1:].asinh())
+            - F.cosine_similarity(early, late, -1).mean()
+        )
 
 
 # What PyTorch has to run.

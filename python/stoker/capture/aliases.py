@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stoker.capture.program import Modes, Op, Program, Unsupported, Value, found_in, replaced
 from stoker.capture.rules import RESHAPES
+from stoker.capture.shapes import shares_memory
 
 aten: Any = torch.ops.aten
 
@@ -20,10 +21,6 @@ class _Handle:
     value: Value
     base: "_Handle | None" = None  # what it is a view of
     base_value: Value | None = None  # as it was when `value` was made
-
-
-def shares_memory(x: Tensor, y: Tensor) -> bool:
-    return bool(x.untyped_storage()._cdata == y.untyped_storage()._cdata)
 
 
 class Aliases:

@@ -3,6 +3,7 @@
 Each gives NotImplemented for the cases that it leaves whole.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from torch.nn import functional
 
 # Each tap of a window along the sequence is one more read of the activations.
 _MOST_TAPS = 16
+_MOST_STREAMS = 8
 
 
 def _einsum(equation: str, operands: Sequence[Tensor], *, path: object = None) -> Any:
@@ -44,11 +46,15 @@ def _einsum(equation: str, operands: Sequence[Tensor], *, path: object = None) -
     shared = [name for name in result if name in of_x and name in of_y]
     left = [name for name in result if name not in of_y]
     right = [name for name in result if name not in of_x]
+    depth, width = (math.prod(sizes[name] for name in names) for names in (summed, right))
+    is_small = math.prod(sizes.values()) <= _MOST_STREAMS * max(x.numel(), y.numel())
+    if is_small and depth <= _MOST_STREAMS and summed:
+        order = [*summed, *result]
+        return (arranged(x, of_x, order) * arranged(y, of_y, order)).sum(list(range(len(summed))))
     if not summed or not right or not left:
         order = [*result, *summed]
         product = arranged(x, of_x, order) * arranged(y, of_y, order)
         return product.sum(list(range(len(result), len(order)))) if summed else product
-    depth, width = (math.prod(sizes[name] for name in names) for names in (summed, right))
     rows = arranged(x, of_x, shared + left + summed).flatten(len(shared + left))
     columns = arranged(y, of_y, shared + summed + right)
     batch = [sizes[name] for name in shared] + [1] * (len(left) - 1) * bool(shared)
@@ -96,17 +102,43 @@ def _unfold(x: Tensor, dim: int, size: int, step: int) -> Any:
     return torch.stack([x.narrow(dim, tap, x.size(dim) - size + 1) for tap in range(size)], -1)
 
 
-def _avg_pool1d(
-    x: Tensor,
-    size: Sequence[int],
-    stride: Sequence[int] = (),
-    padding: Sequence[int] = (0,),
-    *_: bool,
-) -> Any:
+def _taps(
+    x: Tensor, size: Sequence[int], stride: Sequence[int] = (), padding: Sequence[int] = (0,)
+) -> list[Tensor]:
     if list(stride or size) != [1] or padding[0] != 0 or size[0] > _MOST_TAPS:
+        return []
+    return [x.narrow(-1, tap, x.size(-1) - size[0] + 1) for tap in range(size[0])]
+
+
+def _avg_pool1d(*args: Any) -> Any:
+    taps = _taps(*args[:4])
+    return functools.reduce(torch.add, taps) / len(taps) if taps else NotImplemented
+
+
+def _max_pool1d(*args: Any) -> Any:
+    """The first of equal elements gets the gradient."""
+    taps = _taps(*args) if len(args) <= 4 else []
+    return functools.reduce(lambda x, y: y.where(y > x, x), taps) if taps else NotImplemented
+
+
+def _cosine_similarity(x: Tensor, y: Tensor, dim: int = 1, eps: float = 1e-8) -> Any:
+    if x.size(dim) != y.size(dim) or x.dim() != y.dim():
         return NotImplemented
-    taps = [x.narrow(-1, tap, x.size(-1) - size[0] + 1) for tap in range(size[0])]
-    return sum(taps[1:], taps[0]) / size[0]
+    return (
+        functional.normalize(x, dim=dim, eps=eps) * functional.normalize(y, dim=dim, eps=eps)
+    ).sum(dim)
+
+
+def _one_hot(ids: Tensor, classes: int = -1) -> Any:
+    if classes < 0:
+        return NotImplemented
+    return (ids.unsqueeze(-1) == torch.arange(classes, device=ids.device)).long()
+
+
+def _weight_norm(direction: Tensor, size: Tensor, dim: int = 0) -> Any:
+    if dim != 0 or direction.dim() != 2:
+        return NotImplemented
+    return direction * (size * direction.square().sum(1, keepdim=True).rsqrt())
 
 
 def _group_norm(
@@ -130,9 +162,39 @@ def _glu(x: Tensor, dim: int = -1) -> Tensor:
     return values * gates.sigmoid()
 
 
-def _mse_loss(x: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
-    errors = (x - target).square()
-    return errors if reduction == 0 else errors.mean() if reduction == 1 else errors.sum()
+def _reduced(losses: Tensor, reduction: int) -> Tensor:
+    return losses if reduction == 0 else losses.mean() if reduction == 1 else losses.sum()
+
+
+def _huber_loss(x: Tensor, target: Tensor, reduction: int = 1, limit: float = 1) -> Tensor:
+    size = (x - target).abs()
+    return _reduced((size.square() / 2).where(size < limit, limit * (size - limit / 2)), reduction)
+
+
+def _smooth_l1_loss(x: Tensor, target: Tensor, reduction: int = 1, limit: float = 1) -> Any:
+    return _huber_loss(x, target, reduction, limit) / limit if limit else NotImplemented
+
+
+def _binary_cross_entropy_with_logits(
+    x: Tensor, target: Tensor, weight: Any = None, positive: Any = None, reduction: int = 1
+) -> Any:
+    if weight is not None or positive is not None:
+        return NotImplemented
+    return _reduced((1 - target) * x - functional.logsigmoid(x), reduction)
+
+
+def _soft_cross_entropy(
+    x: Tensor,
+    target: Tensor,
+    weight: Any = None,
+    reduction: int = 1,
+    _ignored: int = 0,
+    smoothing: float = 0,
+) -> Any:
+    if not target.is_floating_point() or weight is not None or x.dim() < 2:
+        return NotImplemented
+    shares = target * (1 - smoothing) + smoothing / x.size(1)
+    return _reduced(-(shares * x.log_softmax(1)).sum(1), reduction)
 
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
@@ -142,6 +204,14 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "avg_pool1d": _avg_pool1d,
     "group_norm": _group_norm,
     "glu": _glu,
-    "mse_loss": _mse_loss,
+    "max_pool1d": _max_pool1d,
+    "cosine_similarity": _cosine_similarity,
+    "one_hot": _one_hot,
+    "_weight_norm": _weight_norm,
+    "mse_loss": lambda x, target, reduction=1: _reduced((x - target).square(), reduction),
+    "huber_loss": _huber_loss,
+    "smooth_l1_loss": _smooth_l1_loss,
+    "binary_cross_entropy_with_logits": _binary_cross_entropy_with_logits,
+    "cross_entropy_loss": _soft_cross_entropy,
     "stack": lambda parts, dim=0: torch.cat([part.unsqueeze(dim) for part in parts], dim),
 }

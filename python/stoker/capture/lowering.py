@@ -5,9 +5,8 @@ because only that shows whether it is a row of gains, a matrix, or a table by po
 """
 
 import enum
-import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -62,7 +61,7 @@ class Lowering:
             is_cheap = op.name in MOVES or all(
                 x.meta.numel() == 1 for x in op.operands + op.results
             )
-            if is_cheap and not any(self._lowered(x) for x in op.operands):
+            if is_cheap and not self._reads_lowered(op):
                 continue
             try:
                 sheets = self._apply(op, None)
@@ -89,16 +88,26 @@ class Lowering:
         self.op, self.mode, scope.place, scope.covered = op, mode, op.modes.place, None
         scope.is_coarse |= op.modes.autocast is not None
         try:
-            try:
-                inspect.signature(rule).bind(self, *op.args, **op.kwargs)
-            except TypeError as error:
-                raise Unsupported("stoker has no rule for these arguments") from error
             made = rule(self, *op.args, **op.kwargs)
             sheets = made if isinstance(made, list) else [made]
             pairs = zip(sheets, op.results, strict=False)
             return [sheet if result.learns else sheet.detached() for sheet, result in pairs]
+        except (TypeError, ValueError, IndexError, AttributeError) as error:
+            # Rules take the arguments that they know, and every version of PyTorch adds some.
+            raise Unsupported(f"stoker has no rule for these arguments ({error})") from error
         finally:
             self.op, self.mode, scope.place, scope.covered = before
+
+    def call(self, target: Callable[..., Any], *args: Any) -> Value:
+        """For rules that are written with other operators."""
+        value: Value = self.program.call(self.op.modes, target, *args)
+        assert value.op is not None
+        if not value.is_weight and (value.op.name not in MOVES or self._reads_lowered(value.op)):
+            (self.computed[value],) = self._apply(value.op, None)
+        return value
+
+    def _reads_lowered(self, op: Op) -> bool:
+        return any(map(self._lowered, op.operands))
 
     @property
     def result(self) -> Value:

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.node import map_aggregate
+
+from stoker.capture.shapes import Form, Shapes
 
 Node = TypeVar("Node")
 
@@ -148,18 +149,14 @@ class Program:
         self.outputs: Any = ()
         self.effects: list[Op] = []  # these run even if nothing reads their results
         self.written: dict[Value, Value] = {}  # the inputs that it changes, with their new contents
-        self._fakes = FakeTensorMode(allow_non_fake_inputs=True)
+        self._shapes = Shapes()
 
     @property
     def results(self) -> list[Value]:
         return found_in(self.outputs, Value) + list(self.written.values())
 
     def value_like(self, tensor: Tensor) -> Value:
-        with self._fakes:
-            meta = torch.empty_strided(
-                tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
-            )
-        return Value(meta)
+        return Value(self._shapes.fake(Form.of(tensor)))
 
     def constant(self, tensor: Tensor) -> Value:
         value = self.value_like(tensor)
@@ -169,8 +166,13 @@ class Program:
     def call(self, modes: Modes, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Records the call, and gives its results with Values in place of tensors."""
         op = Op(target, args, kwargs, modes, name_of(target))
-        with self._fakes:
-            metas = op.run(lambda value: value.meta)
+        # The text tells 1 from 1.0, which give different types.
+        forms = repr(replaced((args, kwargs), Value, lambda value: Form.of(value.meta)))
+        metas = self._shapes.results(
+            lambda: op.run(lambda value: value.meta),
+            [value.meta for value in op.operands],
+            (target, modes.autocast, forms) if op.is_aten else None,
+        )
         results = replaced(metas, Tensor, lambda meta: Value(meta, op))
         op.results = found_in(results, Value)
         self.ops.append(op)

@@ -20,6 +20,8 @@ from stoker.capture.terms import Array, Space, Term
 Shape: TypeAlias = tuple[int, ...]
 
 _MOST_SHIFTS = 8
+_MOST_NUMBERS = 1 << 23
+_MIXED = "it mixes tokens and channels in one dimension"
 
 
 def counted(shape: Sequence[int]) -> Array:
@@ -38,8 +40,9 @@ def varying(shape: Sequence[int]) -> list[int]:
 class Sheet:
     """Element i of the tensor is at row `rows[i]` and column `cols[i]` of a term.
 
-    Both arrays broadcast to the shape, and no dimension is longer than 1 in both. Tensors that were
-    joined along the sequence have several sources, whose rows are numbered one after the other.
+    Both arrays broadcast to the shape. Only a view may have a dimension that is long in both.
+    Tensors that were joined along the sequence have several sources, whose rows are numbered one
+    after the other.
     """
 
     shape: Shape
@@ -48,9 +51,14 @@ class Sheet:
     rows: Array
     cols: Array
 
-    def __post_init__(self) -> None:
-        if set(varying(self.rows.shape)) & set(varying(self.cols.shape)):
-            raise Unsupported("it mixes tokens and channels in one dimension")
+    @property
+    def mixed_dims(self) -> set[int]:
+        return set(varying(self.rows.shape)) & set(varying(self.cols.shape))
+
+    def checked(self) -> "Sheet":
+        if self.mixed_dims:
+            raise Unsupported(_MIXED)
+        return self
 
     def _mapped(self, shape: Sequence[int], change: Callable[[Array], Array]) -> "Sheet":
         return replace(self, shape=tuple(shape), rows=change(self.rows), cols=change(self.cols))
@@ -88,7 +96,13 @@ class Sheet:
         def change(array: Array) -> Array:
             varies = [pair for pair in groups if any(array.shape[dim] > 1 for dim in pair[0])]
             old, new = ([dim for pair in varies for dim in pair[side]] for side in (0, 1))
-            return np.broadcast_to(array, only(self.shape, old)).reshape(only(shape, new))
+            if math.prod(only(shape, new)) > _MOST_NUMBERS:
+                raise Unsupported(_MIXED)
+            array = np.broadcast_to(array, only(self.shape, old)).reshape(only(shape, new))
+            for dim in varying(array.shape) if self.mixed_dims else ():
+                first = array.take([0], dim)
+                array = first if (array == first).all() else array
+            return array
 
         return self._mapped(shape, change)
 
@@ -122,7 +136,7 @@ class Layout:
     @staticmethod
     def of(sheets: Sequence[Sheet]) -> "Layout":
         """The one that moves these the least. They have one rank."""
-        spaces = {sheet.space for sheet in sheets} - {None}
+        spaces = {sheet.checked().space for sheet in sheets} - {None}
         if len(spaces) > 1:
             raise Unsupported("its operands belong to different batches of tokens")
         space = spaces.pop() if spaces else None
@@ -193,7 +207,7 @@ class Layout:
 
     def sheet(self, term: Term, shape: Shape, col_shape: Shape) -> Sheet:
         cols = counted(col_shape) // (math.prod(col_shape) // term.cols)
-        return Sheet(shape, (term,), self.space, self.rows, cols)
+        return Sheet(shape, (term,), self.space, self.rows, cols).checked()
 
     def _moved(self, sheet: Sheet) -> Term:
         if len(sheet.sources) == 1 and (
@@ -226,7 +240,7 @@ class Layout:
 
 
 def joined_along_sequence(parts: Sequence[Sheet], dim: int, shape: Shape) -> Sheet:
-    spaces = {part.space for part in parts} - {None}
+    spaces = {part.checked().space for part in parts} - {None}
     space = spaces.pop()
     if spaces or space is None or not space.is_tokens:
         raise Unsupported("it joins different batches of tokens")
@@ -240,4 +254,6 @@ def joined_along_sequence(parts: Sequence[Sheet], dim: int, shape: Shape) -> She
         sources += [
             terms.take(x, np.broadcast_to(part.cols, col_shape).ravel()) for x in part.sources
         ]
-    return Sheet(shape, tuple(sources), space, np.concatenate(rows, dim), counted(col_shape))
+    return Sheet(
+        shape, tuple(sources), space, np.concatenate(rows, dim), counted(col_shape)
+    ).checked()

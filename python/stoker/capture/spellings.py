@@ -127,7 +127,7 @@ def _written_out(program: Program, last: Op) -> Attention | None:
         return None
     scale, steps = 1.0, []
     scores = op.args[0]
-    while (op := _source(scores)) and op.name not in ("matmul", "bmm"):
+    while (op := _source(scores)) and op.name not in ("matmul", "bmm", "baddbmm"):
         same = [
             x
             for x in op.operands
@@ -161,10 +161,14 @@ def _written_out(program: Program, last: Op) -> Attention | None:
     modes = replace(last.modes, autocast=None)
     shape = [1] * (len(weights.shape) - 2) + list(weights.shape[-2:])
     mask = program.call(modes, aten.zeros.default, shape, device=v.meta.device)
+    if op.name == "baddbmm":
+        if op.kwargs:
+            return None
+        mask = program.call(modes, aten.add.Tensor, mask, op.args[0])
     for step, old in reversed(steps):
         args = replaced(
             step.args, Value, {x: mask if x is old else x for x in step.operands}.__getitem__
         )
         mask = program.call(modes, step.target, *args)
     axes = ("btc", "bct", "btc") if len(weights.shape) == 3 else ("bhtc", "bhct", "bhtc")
-    return Attention((op.args[0], op.args[1], v), axes, scale, False, ALL_KEYS, mask)
+    return Attention((op.args[-2], op.args[-1], v), axes, scale, False, ALL_KEYS, mask)

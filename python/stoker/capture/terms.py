@@ -32,6 +32,7 @@ _KEEP_INTEGERS = {
 }
 _SINGULAR_OPERAND = {"div": 1, "log": 0, "sqrt": 0, "rsqrt": 0, "exp2": 0, "expm1": 0}
 _LARGEST_INDEX = 2**31 - 1
+_MOST_ADDED = 16
 
 
 @dataclass(frozen=True)
@@ -347,6 +348,14 @@ def reduced(op: str, x: Term, group: int) -> Term:
 
 
 def sum_of(x: Term, group: int) -> Term:
+    # Adding a few slices is cheaper than first bringing their columns together.
+    if (
+        x.op == "take"
+        and 1 < group <= _MOST_ADDED < x.cols // group
+        and x.detail[1] > x.detail[0] + 1
+    ):
+        parts = [to_float(take(x, np.arange(first, x.cols, group))) for first in range(group)]
+        return sum(parts[1:], parts[0])
     return reduced("row_sum", x, group)
 
 

@@ -12,11 +12,12 @@ from torch import Tensor, fx
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from stoker.capture.aliases import Aliases, shares_memory
+from stoker.capture.aliases import Aliases
 from stoker.capture.decompositions import DECOMPOSITIONS
 from stoker.capture.fallbacks import Fallback, Untraceable
 from stoker.capture.program import Modes, Place, Program, Unsupported, Value, found_in, replaced
 from stoker.capture.rules import MOVES, VIEWS, has_rule
+from stoker.capture.shapes import shares_memory
 from stoker.capture.spellings import is_flash_attention
 
 aten: Any = torch.ops.aten

@@ -9,7 +9,6 @@ import torch._dynamo
 from torch import Tensor, fx, nn
 
 from stoker.capture import borders, terms
-from stoker.capture.aliases import shares_memory
 from stoker.capture.backend import foldable
 from stoker.capture.cuts import finished
 from stoker.capture.emit import emit
@@ -17,6 +16,7 @@ from stoker.capture.fallbacks import CompileError, Fallback, Untraceable, refusa
 from stoker.capture.lowering import Lowering
 from stoker.capture.program import Program, Unsupported, Value, found_in
 from stoker.capture.rules import VIEWS
+from stoker.capture.shapes import shares_memory
 from stoker.capture.sheets import Layout, counted
 from stoker.capture.spellings import find_attention
 from stoker.capture.terms import Space, Term

@@ -19,8 +19,12 @@ if TYPE_CHECKING:
 def _by_heads(at: Lowering, value: Value, axes: str) -> Sheet:
     """As (batch, time, head, channel)."""
     sheet = at.with_tokens_in(value, [axes.index("b"), axes.index("t")])
-    if "h" not in axes:
-        sheet, axes = sheet.with_rank(4), "h" + axes
+    if "h" not in axes:  # any heads are part of the batch
+        batch = sheet.space.batch if sheet.space and sheet.mixed_dims else sheet.shape[0]
+        if sheet.shape[0] % batch:
+            raise Unsupported("it does not run along the batch's sequences")
+        sheet = sheet.reshaped((batch, sheet.shape[0] // batch, *sheet.shape[1:]))
+        axes = "bh" + axes[1:]
     return sheet.permuted([axes.index(axis) for axis in "bthc"])
 
 
@@ -55,6 +59,8 @@ def attend(at: Lowering, *_: Any, **_options: Any) -> Sheet:
     )
 
     def per_token(value: Value) -> Term:
+        if value.shape[0] not in (1, batch):
+            raise Unsupported("its heads have masks of their own")
         rows = Layout(space, layout.rows[:, :, 0, 0])
         return terms.on_tokens(rows.term(at.beside(value, rows), (1, 1)), space)
 
@@ -77,5 +83,5 @@ def attend(at: Lowering, *_: Any, **_options: Any) -> Sheet:
         )
 
     sheet = layout.sheet(result, q.shape, (1, 1, *q.shape[2:]))
-    axes = call.axes[0] if "h" in call.axes[0] else "h" + call.axes[0]
+    axes = call.axes[0] if "h" in call.axes[0] else "bhtc"
     return sheet.permuted(["bthc".index(axis) for axis in axes]).reshaped(at.result.shape)

@@ -196,6 +196,25 @@ def _log1p(x: Term) -> Term:
     return where(apply("abs", x) < 0.01, x * (1 - x * (0.5 - x * (1 / 3))), apply("log", x + 1))
 
 
+def _atan(x: Term) -> Term:
+    """Halving the angle twice leaves one whose series is short."""
+    for _ in range(2):
+        x = x / (1 + apply("sqrt", 1 + apply("square", x)))
+    series: Operand = 0.0
+    for power in range(15, 0, -2):
+        series = 1 / power - apply("square", x) * series
+    return 4 * x * series
+
+
+def _asinh(x: Term) -> Term:
+    sign = where(x < 0, -1.0, 1.0)
+    return sign * _log1p(x * sign + x * x / (1 + apply("sqrt", 1 + x * x)))
+
+
+def _xlogy(x: Operand, y: Operand) -> Term:
+    return apply("log", where(equal(x, 0) * equal(y, 0), 1.0, y)) * x
+
+
 def _softplus(x: Term, beta: float = 1, threshold: float = 20) -> Term:
     smooth = _log1p(exp(apply("min", x * beta, min(threshold, 80)))) / beta
     return where(x * beta > min(threshold, 80), x, smooth)
@@ -246,6 +265,11 @@ FORMULAS: dict[str, Callable[..., Term]] = {
     "log1p": _log1p,
     "erfc": lambda x: 1 - apply("erf", x),
     "tan": lambda x: apply("sin", x) / apply("cos", x),
+    "atan": _atan,
+    "asinh": _asinh,
+    "atanh": lambda x: (_log1p(x) - _log1p(-x)) * 0.5,
+    "xlogy": _xlogy,
+    "logaddexp": lambda x, y: where(x > y, x + _softplus(y - x), y + _softplus(x - y)),
     "sinh": lambda x: (apply("expm1", x) - apply("expm1", -x)) * 0.5,
     "cosh": lambda x: (exp(x) + exp(-x)) * 0.5,
     **_named("sign sgn", _sign),

@@ -123,7 +123,9 @@ def _joined(at: Lowering, parts: Sequence[Sheet], dim: int) -> Sheet:
         cols.append(first + counted(col_shape))
         first += math.prod(col_shape)
     whole = terms.concat(pieces)
-    return Sheet(tuple(shape), (whole,), layout.space, layout.rows, np.concatenate(cols, dim))
+    return Sheet(
+        tuple(shape), (whole,), layout.space, layout.rows, np.concatenate(cols, dim)
+    ).checked()
 
 
 @rule("constant_pad_nd")

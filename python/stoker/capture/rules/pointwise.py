@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from stoker.capture.program import Unsupported, Value, replaced
 from stoker.capture.rules.formulas import FORMULAS, truncated, wrapped
 from stoker.capture.rules.moves import CASTS
 from stoker.capture.rules.table import rule
-from stoker.capture.sheets import Sheet
+from stoker.capture.sheets import Layout, Sheet
 from stoker.capture.terms import Term
 
 if TYPE_CHECKING:
@@ -31,10 +31,27 @@ def _promoted(term: Term, dtype: torch.dtype) -> Term:
 
 
 def mapped(at: Lowering, values: list[Value], formula: Callable[..., Term]) -> Sheet:
-    layout, sheets = at.together(values)
+    try:
+        layout, sheets = at.together(values)
+    except Unsupported:
+        if len(values) > 1 or values[0] not in at.computed:
+            raise
+        return _on_each_source(at, at.computed[values[0]], formula)
     col_shape = np.broadcast_shapes(*(sheet.cols.shape for sheet in sheets))
     result = formula(*(layout.term(sheet, col_shape) for sheet in sheets))
     return layout.sheet(result, at.result.shape, col_shape)
+
+
+def _on_each_source(at: Lowering, sheet: Sheet, formula: Callable[[Term], Term]) -> Sheet:
+    """A function of one tensor works in any arrangement, such as heads within the batch."""
+    assert sheet.space is not None
+    used, cols = np.unique(sheet.cols, return_inverse=True)
+    owners, rows = np.divmod(sheet.rows, sheet.space.count)
+    sources = []
+    for number, source in enumerate(sheet.sources):
+        at.working_in(Layout(sheet.space, rows[owners == number]))
+        sources.append(terms.spread(formula(terms.take(source, used)), len(used)))
+    return replace(sheet, sources=tuple(sources), cols=cols.reshape(sheet.cols.shape))
 
 
 @rule(*FORMULAS)
@@ -42,10 +59,6 @@ def _pointwise(at: Lowering, *args: Any, **options: Any) -> Sheet:
     formula, dtype, values = FORMULAS[at.op.name], at.result.dtype, at.op.operands
     if dtype == torch.bool and at.op.name.startswith(("__", "bitwise_")):
         formula = FORMULAS["logical_" + at.op.name.strip("_").removeprefix("bitwise_")]
-    try:
-        inspect.signature(formula).bind(*args, **options)
-    except TypeError as error:
-        raise Unsupported("stoker has no rule for these arguments") from error
 
     def on_terms(*operands: Term) -> Term:
         term_of = dict(zip(values, operands, strict=True))

@@ -13,7 +13,7 @@ from stoker.capture import terms
 from stoker.capture.program import Unsupported, Value
 from stoker.capture.rules.reductions import Groups
 from stoker.capture.rules.table import rule
-from stoker.capture.sheets import Layout, Sheet, counted
+from stoker.capture.sheets import Layout, Sheet, counted, varying
 from stoker.capture.terms import Term
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ aten: Any = torch.ops.aten
 
 # A weight that each head or each of a token's ids shares costs a kernel for each.
 _MOST_REPEATS = 32
+_MOST_PRODUCTS = 8
 
 
 def _for_each(x: Term, size: int, make: Callable[[Term], Term]) -> Term:
@@ -45,7 +46,7 @@ def _linear(at: Lowering, x: Value, weight: Value, bias: Value | None = None) ->
     if len(weight.shape) > 2 or not x.dtype.is_floating_point:
         raise Unsupported("it multiplies two batches of matrices")
     if len(weight.shape) == 1:
-        weight = at.program.call(at.op.modes, aten.unsqueeze.default, weight, 0)
+        weight = at.call(aten.unsqueeze.default, weight, 0)
     elif weight in at.computed:
         raise Unsupported("it multiplies tokens by tokens")
     groups = Groups.of(at, x, -1)
@@ -60,18 +61,45 @@ def _linear(at: Lowering, x: Value, weight: Value, bias: Value | None = None) ->
     return groups.layout.sheet(product, shape, col_shape).reshaped(at.result.shape)
 
 
-@rule("matmul", "mm", "mv")
-def _matmul(at: Lowering, x: Value, weight: Value, bias: Value | None = None) -> Sheet:
-    if len(weight.shape) == 2:
-        if weight in at.computed:
-            raise Unsupported("it multiplies tokens by tokens")
-        weight = at.program.call(at.op.modes, aten.t.default, weight)
-    return _linear(at, x, weight, bias)
+@rule("matmul", "mm", "mv", "bmm", "dot")
+def _matmul(at: Lowering, x: Value, y: Value) -> Sheet:
+    if len(x.shape) == 1 or (len(y.shape) == 1 and (x.is_weight or not y.is_weight)):
+        if len(y.shape) > 1:
+            x = at.call(aten.unsqueeze.default, x, -1)
+        return at.sheet(
+            at.call(aten.sum.dim_IntList, at.call(aten.mul.Tensor, x, y), [-min(len(y.shape), 2)])
+        )
+    if len(y.shape) == 1:
+        return _linear(at, x, y)
+    if len(y.shape) == 2 and y not in at.computed and not x.is_weight:
+        return _linear(at, x, at.call(aten.t.default, y))
+    heads = varying(y.shape[:-2])
+    if y.is_weight and not x.is_weight and len(heads) == 1:
+        return _for_each_head(at, x, y, heads[0] - len(y.shape))
+    # Mixing a token's few streams, or its heads, is a few products of each element.
+    products = at.result.meta.numel() * x.shape[-1]
+    if products > _MOST_PRODUCTS * max(x.meta.numel(), y.meta.numel()):
+        raise Unsupported("it is not a product of each token's channels and a weight")
+    left, right = at.call(aten.unsqueeze.default, x, -1), at.call(aten.unsqueeze.default, y, -3)
+    return at.sheet(at.call(aten.sum.dim_IntList, at.call(aten.mul.Tensor, left, right), [-2]))
+
+
+def _for_each_head(at: Lowering, x: Value, weights: Value, dim: int) -> Sheet:
+    if weights.shape[dim] > _MOST_REPEATS or x.shape[dim] != weights.shape[dim]:
+        raise Unsupported(f"it has {weights.shape[dim]} weights for each token")
+    weights = at.call(aten.reshape.default, weights, [-1, *weights.shape[-2:]])
+    parts = []
+    for head in range(weights.shape[0]):
+        part = at.call(aten.slice.Tensor, x, dim, head, head + 1)
+        parts.append(at.call(aten.matmul.default, part, at.call(aten.select.int, weights, 0, head)))
+    return at.sheet(at.call(aten.cat.default, parts, dim)).reshaped(at.result.shape)
 
 
 @rule("addmm")
 def _addmm(at: Lowering, bias: Value, x: Value, weight: Value) -> Sheet:
-    return _matmul(at, x, weight, bias)
+    if weight in at.computed:
+        raise Unsupported("it multiplies tokens by tokens")
+    return _linear(at, x, at.call(aten.t.default, weight), bias)
 
 
 @rule("embedding")
@@ -105,7 +133,7 @@ def _looked_up(
     space = _token_space(layout)
     width = math.prod(table.shape[1:])
     if len(table.shape) != 2:
-        table = at.program.call(at.op.modes, aten.reshape.default, table, [table.shape[0], width])
+        table = at.call(aten.reshape.default, table, [table.shape[0], width])
     matrix = at.matrix(table)
     numbers = terms.on_tokens(terms.to_index(layout.term(sheet, sheet.cols.shape)), space)
     rows = _for_each(numbers, 1, lambda one: rows_at(matrix, one))

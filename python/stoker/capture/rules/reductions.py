@@ -263,7 +263,7 @@ def _logsumexp(at: Lowering, x: Value, dims: Dims, _keeps: bool = False) -> Shee
 
 @rule("cumsum")
 def _cumsum(at: Lowering, x: Value, dim: int, *, dtype: Any = None) -> Sheet:
-    sheet = at.sheet(x)
+    sheet = at.sheet(x).checked()
     if sheet.space is None or not sheet.space.is_tokens or sheet.sources[0].is_int:
         raise Unsupported("it sums integers or weights")
     layout = Layout.from_start(sheet.space, sheet.rows.shape)
