@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 
-from stoker.binary import find_binary
+from stoker.binary import find_binary, share_nvidia_packages
 from stoker.errors import StokerError, missing_library
 from stoker.terminal import note
 
@@ -30,6 +30,7 @@ def train_gpt2cu() -> int:
 
 
 def _run(arguments: list[str]) -> int:
+    share_nvidia_packages()
     try:
         if arguments and arguments[0] in PYTHON_COMMANDS:
             return _run_python_command(arguments[0], arguments[1:])

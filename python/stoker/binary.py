@@ -1,6 +1,7 @@
-"""Finds the native `stoker` program."""
+"""Finds the native `stoker` program, and tells it where NVIDIA's libraries are."""
 
 import os
+import sys
 from pathlib import Path
 
 from stoker.errors import InputError
@@ -21,6 +22,13 @@ def find_binary() -> Path:
         "the native stoker program was not found; run `pip install .` in the source folder, "
         "or set STOKER_BINARY to a build of it"
     )
+
+
+def share_nvidia_packages() -> None:
+    """Lets the engine, here or in a child, use the libraries that this Python's PyTorch would."""
+    folders = (Path(entry, "nvidia") for entry in sys.path if Path(entry).is_absolute())
+    if found := os.pathsep.join(map(str, filter(os.path.isdir, folders))):
+        os.environ.setdefault("STOKER_NVIDIA_PACKAGES", found)
 
 
 def _is_program(path: Path) -> bool:

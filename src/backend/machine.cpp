@@ -124,7 +124,7 @@ std::string gpu_obstacle(int64_t index, const GpuDriver& driver, const GpuBuild&
 std::string library_obstacle(const VendorLibrary& library, const GpuBuild& build) {
   if (library.path.empty()) return library.error;
   const int32_t major = major_of(build.cuda_version);
-  if (library.cuda_version == 0 || major_of(library.cuda_version) == major) return "";
+  if (library.cuda_version == 0 || major_of(library.cuda_version) >= major) return "";
   return fmt::format(
       "{} was made for CUDA {} and this build uses {}. Put the folder of a {} for CUDA {} first in "
       "LD_LIBRARY_PATH",

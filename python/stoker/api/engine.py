@@ -3,7 +3,7 @@
 import sys
 
 import stoker
-from stoker.binary import find_binary
+from stoker.binary import find_binary, share_nvidia_packages
 from stoker.paths import StrPath, engine_path
 
 __all__ = ["StrPath", "native"]
@@ -17,4 +17,5 @@ except ModuleNotFoundError as error:
         "source folder"
     ) from error
 
+share_nvidia_packages()
 native.use_python(engine_path(sys.executable), engine_path(find_binary()))

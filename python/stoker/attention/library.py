@@ -5,7 +5,7 @@ from ctypes import c_char_p, c_double, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
 
-from stoker.binary import find_binary
+from stoker.binary import find_binary, share_nvidia_packages
 from stoker.errors import InputError, RunError
 
 _SIZES = ("batch", "length", "heads", "kv_heads", "head_size", "window", "deterministic")
@@ -52,4 +52,5 @@ def library_path() -> Path:
 
 @cache
 def _library() -> ctypes.CDLL:
+    share_nvidia_packages()
     return ctypes.CDLL(str(library_path()))

@@ -8,14 +8,12 @@
 
 #include "backend/machine.h"
 #include "core/error.h"
+#include "core/nvidia_library.h"
 #include "core/text.h"
 #include "kernels/attention_kernels.h"
-#include "kernels/vendor/toolkit_library.h"
 
 namespace stoker {
 namespace {
-
-constexpr int kCudaMajor = CUDART_VERSION / 1000;
 
 GpuCard read_card(int index) {
   cudaDeviceProp properties{};
@@ -62,12 +60,10 @@ class Probe {
   VendorLibrary& facts_;
 };
 
-VendorLibrary inspect(VendorLibrary facts, const std::string& file,
+VendorLibrary inspect(VendorLibrary facts, const std::vector<std::string>& file_names,
                       const std::function<void(const Probe&)>& read) {
-  const std::string fix = fmt::format(
-      "Install {} for CUDA {}, or add its folder to LD_LIBRARY_PATH", facts.name, kCudaMajor);
   try {
-    read(Probe(kernels::open_toolkit_library(file, fix), facts));
+    read(Probe(open_nvidia_library(file_names), facts));
   } catch (const RunError& error) {
     facts.path.clear();
     facts.error = error.what();
@@ -111,11 +107,11 @@ GpuDriver inspect_gpus() {
 
 std::vector<VendorLibrary> inspect_libraries() {
   return {
-      inspect({"cuBLASLt", "matrix products", true}, fmt::format("libcublasLt.so.{}", kCudaMajor),
+      inspect({"cuBLASLt", "matrix products", true}, nvidia_file_names("libcublasLt"),
               [](const Probe& probe) { probe.read_versions("cublasLt"); }),
-      inspect({"cuDNN", "the cudnn attention kernel"}, "libcudnn.so.9",
+      inspect({"cuDNN", "the cudnn attention kernel"}, {"libcudnn.so.9"},
               [](const Probe& probe) { probe.read_versions("cudnn"); }),
-      inspect({"NCCL", "training on several GPUs"}, "libnccl.so.2", &Probe::read_nccl_version),
+      inspect({"NCCL", "training on several GPUs"}, {"libnccl.so.2"}, &Probe::read_nccl_version),
   };
 }
 

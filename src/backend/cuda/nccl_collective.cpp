@@ -3,7 +3,7 @@
 #include <array>
 
 #include "core/error.h"
-#include "kernels/vendor/toolkit_library.h"
+#include "core/nvidia_library.h"
 
 namespace stoker::cuda {
 namespace {
@@ -106,10 +106,7 @@ class NcclCollective final : public Collective {
     check(cudaStreamWaitEvent(then, event_.get()), "ordering streams");
   }
 
-  SharedLibrary library_ =
-      kernels::open_toolkit_library("libnccl.so.2",
-                                    "Training on several GPUs needs NCCL: install libnccl2, or add "
-                                    "its folder to LD_LIBRARY_PATH");
+  SharedLibrary library_ = open_nvidia_library({"libnccl.so.2"});
   int (*abort_)(Communicator) =
       reinterpret_cast<int (*)(Communicator)>(library_.symbol("ncclCommAbort"));
   cudaStream_t compute_;

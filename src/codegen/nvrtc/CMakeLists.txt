@@ -19,5 +19,3 @@ add_custom_command(OUTPUT ${embedded}
 
 stoker_library(nvrtc FOLDERS . USES stoker_core)
 target_sources(stoker_nvrtc PRIVATE ${embedded})
-set_source_files_properties(location.cpp PROPERTIES COMPILE_DEFINITIONS
-  "STOKER_TOOLKIT_FOLDER=\"${CUDAToolkit_LIBRARY_DIR}\";STOKER_TOOLKIT_MAJOR=\"${CUDAToolkit_VERSION_MAJOR}\"")
