@@ -1,8 +1,9 @@
-stoker_library(backend FOLDERS . cpu USES stoker_compile OpenMP::OpenMP_CXX)
+stoker_library(backend FOLDERS . cpu gpu_plan
+  USES stoker_codegen stoker_kernel_needs OpenMP::OpenMP_CXX)
 if(STOKER_HAS_CUDA)
   stoker_sources(cuda_sources cuda)
   target_sources(stoker_backend PRIVATE ${cuda_sources})
-  target_link_libraries(stoker_backend PUBLIC stoker_kernels stoker_codegen)
+  target_link_libraries(stoker_backend PUBLIC stoker_kernels)
   set_source_files_properties(open_device.cpp PROPERTIES COMPILE_DEFINITIONS STOKER_HAS_CUDA)
 else()
   target_sources(stoker_backend PRIVATE no_cuda/gpu_tools.cpp)

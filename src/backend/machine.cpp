@@ -79,6 +79,11 @@ std::string driver_obstacle(const GpuDriver& driver, const GpuBuild& build) {
 
 }  // namespace
 
+const GpuBuild& planning_build() {
+  static const GpuBuild release = {13000, {"90a", "80-ptx"}, {"hopper", "portable"}};
+  return this_build().cuda_version != 0 ? this_build() : release;
+}
+
 std::string driver_release() {
   std::string line;
   std::getline(std::ifstream("/proc/driver/nvidia/version"), line);

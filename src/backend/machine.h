@@ -38,6 +38,8 @@ struct VendorLibrary {
 };
 
 const GpuBuild& this_build();
+// This build, or if it has no CUDA, one for every card: what a plan for a GPU assumes.
+const GpuBuild& planning_build();
 GpuDriver inspect_gpus();
 std::vector<VendorLibrary> inspect_libraries();
 

@@ -2,6 +2,7 @@
 
 #include "backend/cpu/cpu_device.h"
 #include "backend/cuda/cuda_device.h"
+#include "backend/gpu_plan/gpu_target.h"
 #include "backend/machine.h"
 #include "core/error.h"
 #include "core/log.h"
@@ -51,13 +52,10 @@ std::optional<GpuCard> card_of_device(const std::string& name) {
   return driver.cards.at(index);
 }
 
-std::unique_ptr<Target> target_for(const GpuCard& card,
-                                   [[maybe_unused]] const KernelRequest& request) {
-  if constexpr (kHasCuda) return cuda::planned_target(card, request);
-  fail_input(
-      "--gpu {}: planning for a GPU needs a build with CUDA, and this build has none. Install nvcc "
-      "and build again",
-      card.name);
+std::unique_ptr<Target> target_for(const GpuCard& card, const KernelRequest& request) {
+  return std::make_unique<cuda::GpuTarget>(cuda::as_requested(card, request),
+                                           cuda::planned_attention_needs(card, request),
+                                           request.deterministic);
 }
 
 }  // namespace stoker

@@ -1,9 +1,10 @@
+stoker_library(kernel_needs FOLDERS needs USES stoker_core)
 if(NOT STOKER_HAS_CUDA)
   return()
 endif()
 
 stoker_library(kernels FOLDERS . vendor portable portable/attention portable/ops
-  USES stoker_core CUDA::cudart_static)
+  USES stoker_kernel_needs CUDA::cudart_static)
 stoker_device_code(stoker_kernels ${STOKER_GENCODE})
 include(${PROJECT_SOURCE_DIR}/cmake/cudnn.cmake)
 configure_file(build_info.h.in ${PROJECT_BINARY_DIR}/generated/kernels/build_info.h)

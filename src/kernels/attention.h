@@ -5,6 +5,7 @@
 #include "core/tensor.h"
 #include "kernels/generated/arguments.h"
 #include "kernels/module.h"
+#include "kernels/needs/attention.h"
 
 namespace stoker::kernels {
 
@@ -15,16 +16,6 @@ struct HeadTensor {
   int64_t batch_stride = 0;
   int64_t position_stride = 0;
   int64_t head_stride = 0;
-};
-
-// Causal self-attention. Query head h reads KV head h / (heads / kv_heads).
-struct AttentionShape {
-  int64_t batch = 0;
-  int64_t length = 0;
-  int64_t heads = 0;
-  int64_t kv_heads = 0;
-  int64_t head_size = 0;
-  int64_t window = 0;  // query i sees keys i - window ... i; length or more means all earlier keys
 };
 
 struct AttentionForward {
@@ -53,15 +44,9 @@ struct AttentionBackward {
 };
 
 // One implementation of attention.
-struct AttentionKernel {
-  const char* name;
-  // Null when the shape can run, else the reason. Needs no GPU, nor does workspace_bytes.
-  const char* (*unsupported)(const AttentionShape&);
-  int64_t (*workspace_bytes)(const AttentionShape&, bool deterministic);
+struct AttentionKernel : AttentionNeeds {
   void (*forward)(const AttentionForward&, cudaStream_t);
   void (*backward)(const AttentionBackward&, cudaStream_t);
-  bool (*takes_ending)(const AttentionShape&) = [](const AttentionShape&) { return false; };
-  bool takes_out_dots = false;
 };
 
 const AttentionKernel& hopper_attention();  // only with kHasHopperKernels

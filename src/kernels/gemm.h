@@ -6,6 +6,7 @@
 #include "core/tensor.h"
 #include "kernels/generated/arguments.h"
 #include "kernels/module.h"
+#include "kernels/needs/workspaces.h"
 
 namespace stoker::kernels {
 
@@ -29,8 +30,6 @@ struct Gemm {
   bool deterministic = false;  // the same bits on every run
   Tensor workspace;
 };
-
-inline constexpr int64_t kGemmWorkspaceBytes = int64_t{32} << 20;
 
 struct ProductShape {
   int64_t m = 0, n = 0, k = 0;

@@ -23,7 +23,7 @@ enum class Purpose : uint8_t { training, evaluation };
 // Whether a run trains in FP8, if its kernels pass their check. In rising order.
 enum class Fp8Use : uint8_t { no, if_faster, yes };
 Fp8Use fp8_use(const Config& config, const std::optional<GpuCard>& card,
-               const GpuBuild& build = this_build());
+               const GpuBuild& build = planning_build());
 
 // For a card, or without one the CPU, that has `free_bytes` of memory. It is in bf16 where only a
 // timing can tell. Throws InputError for a precision that the device lacks.

@@ -12,11 +12,7 @@ LLAMA_8B += ("model.hidden=14336", "model.vocab=128256", "model.context=8k")
 @pytest.fixture
 def plan(stoker):
     def run(*arguments):
-        result = stoker("plan", *arguments, "--gpu", "h100", "--json", status=None)
-        if "needs a build with CUDA" in result.stderr:
-            pytest.skip("this build has no CUDA backend")
-        assert result.returncode == 0, result.stderr
-        return json.loads(result.stdout)
+        return json.loads(stoker("plan", *arguments, "--gpu", "h100", "--json").stdout)
 
     return run
 
@@ -97,7 +93,7 @@ def test_autoresearch_takes_fp8_only_where_that_is_known_to_win(stoker, plan):
 )
 def test_autoresearch_takes_no_fp8_elsewhere(stoker, place, precision):
     result = stoker("plan", "autoresearch", "model.layers=1", place, "--json", status=None)
-    if re.search("needs a build with CUDA|this build holds code for", result.stderr):
+    if "this build holds code for" in result.stderr:
         pytest.skip(result.stderr)
     assert json.loads(result.stdout)["precision"] == precision
 

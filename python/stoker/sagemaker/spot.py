@@ -53,7 +53,7 @@ def instance_refusal(target: Target, settings: Settings, data: str) -> str | Non
 
 @functools.cache
 def _can_plan_for(gpu: str) -> bool:
-    """A build without CUDA, as on most laptops, can check a config but not whether it fits."""
+    """A CUDA build for other cards can check a config but not whether it fits."""
     obstacle = plan_refusal({"preset": "tiny"}, ["--gpu", gpu])
     if obstacle is not None:
         note(f"warning: whether configs fit is unchecked ({obstacle})")

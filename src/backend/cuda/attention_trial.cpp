@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/attention_choice.h"
+#include "backend/gpu_plan/gpu_target.h"
 #include "core/error.h"
 #include "core/log.h"
 #include "kernels/attention_kernels.h"
@@ -18,11 +19,6 @@ using kernels::AttentionShape;
 // Several tiles of every kernel, and still milliseconds for the reference.
 constexpr int64_t kTrialLength = 512;
 
-AttentionShape one_row(const KernelRequest& request) {
-  const HeadLayout& layout = request.heads;
-  return {1, layout.length, layout.heads, layout.kv_heads, layout.head_size, request.window};
-}
-
 // The model's heads on a shorter row, with a window that still hides keys if the model's does.
 AttentionShape trial_shape(const KernelRequest& request) {
   AttentionShape shape = one_row(request);
@@ -30,11 +26,6 @@ AttentionShape trial_shape(const KernelRequest& request) {
   shape.length = std::min(shape.length, kTrialLength);
   if (windowed && shape.window + 1 >= shape.length) shape.window = shape.length / 2;
   return shape;
-}
-
-std::string shape_obstacle(const AttentionKernel& kernel, const KernelRequest& request) {
-  const char* reason = kernel.unsupported(one_row(request));
-  return reason == nullptr ? "" : reason;
 }
 
 std::string numerical_faults(const AttentionKernel& kernel, const KernelRequest& request) {
@@ -74,11 +65,7 @@ std::string try_attention(const AttentionKernel& kernel, const KernelRequest& re
 }
 
 const AttentionKernel& planned_attention(const GpuCard& card, const KernelRequest& request) {
-  const AttentionChoice choice =
-      choose_attention(card, this_build(), request, [&](const std::string& name) {
-        return shape_obstacle(*kernels::find_attention_kernel(name), request);
-      });
-  return *kernels::find_attention_kernel(choice.kernel);
+  return *kernels::find_attention_kernel(planned_attention_needs(card, request).name);
 }
 
 const AttentionKernel& select_attention(const GpuCard& card, const KernelRequest& request) {

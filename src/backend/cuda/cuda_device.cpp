@@ -27,12 +27,6 @@ std::shared_ptr<CUstream_st> start_stream(int index) {
   return {stream, cudaStreamDestroy};
 }
 
-// The card as the choice of kernels sees it.
-GpuCard as_requested(GpuCard card, const KernelRequest& request) {
-  if (request.portable) card.architecture = std::min<int64_t>(card.architecture, 89);
-  return card;
-}
-
 class CudaDevice final : public Device {
  public:
   CudaDevice(int index, GpuCard card)
@@ -178,11 +172,6 @@ class CudaDevice final : public Device {
 
 std::unique_ptr<Device> open_gpu(int index, const GpuCard& card) {
   return std::make_unique<CudaDevice>(index, card);
-}
-
-std::unique_ptr<Target> planned_target(const GpuCard& card, const KernelRequest& request) {
-  return std::make_unique<CudaTarget>(as_requested(card, request), planned_attention(card, request),
-                                      request.deterministic);
 }
 
 }  // namespace stoker::cuda

@@ -8,6 +8,4 @@ namespace stoker::cuda {
 // The caller has made sure that GPU number `index` can be used.
 std::unique_ptr<Device> open_gpu(int index, const GpuCard& card);
 
-std::unique_ptr<Target> planned_target(const GpuCard& card, const KernelRequest& request);
-
 }  // namespace stoker::cuda

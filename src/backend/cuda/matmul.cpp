@@ -5,7 +5,6 @@
 #include <sstream>
 
 #include "backend/cuda/stream_timer.h"
-#include "codegen/epilogue_plan.h"
 #include "compile/cost.h"
 #include "core/error.h"
 #include "core/files.h"
@@ -21,37 +20,6 @@ constexpr int kHopper = -1;  // other choices number cuBLASLt's algorithms
 constexpr int kTimingRounds = 3;
 constexpr double kLeastFlopsWorthTiming = 1e10;
 constexpr int64_t kLargestCacheBytes = int64_t{16} << 20;
-
-// A matmul as cuBLASLt takes it: at most a bias and a residual are added on the way out.
-struct PlainForm {
-  Value out, bias, residual;
-};
-
-std::optional<PlainForm> plain_form(const op::Matmul& op) {
-  const Body& body = op.body;
-  if (!body) return PlainForm{op.out};
-  if (op.second_b || body.sinks.size() != 1 || body.sinks[0].kind != Sink::Kind::store) return {};
-  PlainForm form{body.sinks[0].to};
-  std::vector<int> readers(body.steps.size());
-  for (const Step& step : body.steps) {
-    if (step.map != ColumnMap{body.cols}) return {};
-    for (const int32_t operand : step.in) {
-      if (++readers[operand] > 1) return {};
-    }
-    if (step.op == ir::Op::matmul || step.op == ir::Op::add) continue;
-    if (step.op != ir::Op::input) return {};
-    const Source& source = body.source_of(step);
-    Value& role = step.by_row ? form.residual : form.bias;
-    if (role || source != Source{source.value}) return {};
-    role = source.value;
-  }
-  const bool fits =
-      form.out.dtype == DType::bf16 &&
-      (!form.bias || (form.bias.is_in(Region::master) && form.bias.offset % 8 == 0)) &&
-      (!form.residual ||
-       (form.residual.dtype == DType::bf16 && form.residual.pitch() == form.out.pitch()));
-  return fits ? std::optional(form) : std::nullopt;
-}
 
 kernels::Gemm gemm_of(const op::Matmul& op, const LaunchContext& context, bool deterministic) {
   const Bindings& at = context.at;
@@ -77,10 +45,6 @@ kernels::Gemm for_cublas(const op::Matmul& op, const LaunchContext& context) {
   return gemm;
 }
 
-bool is_fp8_weight_gradient(const op::Matmul& op) {
-  return is_fp8(op.a.dtype) && op.layout != MatmulLayout::nt;
-}
-
 std::string key_of(const op::Matmul& op) {
   const PlainForm form = plain_form(op).value_or(PlainForm{});
   return fmt::format("{}/{}/{}/{}x{}x{}{}{}{}", static_cast<int>(op.layout), name_of(op.a.dtype),
@@ -89,12 +53,6 @@ std::string key_of(const op::Matmul& op) {
 }
 
 }  // namespace
-
-MatmulKernels kernels_for(const op::Matmul& op, const GpuCard& card, bool deterministic) {
-  const bool is_hopper = kernels::kHasHopperKernels && card.architecture == 90;
-  if (is_fp8_weight_gradient(op)) return {.hopper = is_hopper};
-  return {plain_form(op).has_value(), is_hopper && codegen::plan_epilogue(op, deterministic)};
-}
 
 MatmulLauncher::MatmulLauncher(GpuCard card, int64_t cublas_version, const KernelRequest& request)
     : card_(std::move(card)), deterministic_(request.deterministic), preferred_(request.matmul) {

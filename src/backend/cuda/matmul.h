@@ -6,18 +6,10 @@
 #include "backend/cards.h"
 #include "backend/cuda/op_kernels.h"
 #include "backend/device.h"
+#include "backend/gpu_plan/matmul_forms.h"
 #include "kernels/gemm.h"
 
 namespace stoker::cuda {
-
-// Which implementations can run a matmul with its whole epilogue.
-struct MatmulKernels {
-  bool cublas = false;
-  bool hopper = false;
-};
-
-// Needs no GPU.
-MatmulKernels kernels_for(const op::Matmul& op, const GpuCard& card, bool deterministic);
 
 // Runs matmuls, each on the fastest implementation that has its epilogue. The first launch of a
 // new shape times the candidates, and the winners are kept in the user's cache folder.

@@ -126,18 +126,4 @@ void launch(const op::Muon& op, const LaunchContext& context) {
                 context.cublas, context.workspace, context.stream);
 }
 
-int64_t op_workspace_bytes(const KernelOp& op) {
-  if (const auto* rows = std::get_if<op::Rows>(&op))
-    return codegen::plan_rows(rows->body).value().workspace_bytes;
-  if (const auto* sort = std::get_if<op::Sort>(&op))
-    return kernels::sort_workspace_bytes(sort->index.size());
-  if (const auto* merge = std::get_if<op::MergeSlots>(&op))
-    return merge->limit * size_of(DType::i32);
-  if (const auto* muon = std::get_if<op::Muon>(&op)) {
-    const Value shape = muon->matrices.at(0).slice.master;
-    return kernels::muon_workspace_bytes(std::ssize(muon->matrices), shape.rows, shape.cols);
-  }
-  return std::holds_alternative<op::Sum>(op) ? kernels::kSumWorkspaceBytes : 0;
-}
-
 }  // namespace stoker::cuda

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/cuda/generated.h"
+#include "backend/gpu_plan/gpu_target.h"
 
 namespace stoker::kernels {
 class Cublas;
@@ -32,8 +33,5 @@ void launch(const op::Sum& op, const LaunchContext& context);
 void launch(const op::Zero& op, const LaunchContext& context);
 void launch(const op::Convert& op, const LaunchContext& context);
 void launch(const op::Muon& op, const LaunchContext& context);
-
-// Needs no GPU. For the ops not listed above it gives 0.
-int64_t op_workspace_bytes(const KernelOp& op);
 
 }  // namespace stoker::cuda

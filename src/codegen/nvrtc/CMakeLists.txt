@@ -5,6 +5,7 @@ set(patterns
   kernels/generated/*
   kernels/ptx/*.cuh
   kernels/sm90/*.cuh
+  kernels/sm90/attention/layout.h
   kernels/sm90/gemm/tiles.h
   codegen/nvrtc/stand_ins/*)
 

@@ -1,6 +1,6 @@
 #include "gpu/schedules/planned.h"
 
-#include "backend/cuda/cuda_target.h"
+#include "backend/gpu_plan/gpu_target.h"
 #include "train/setup.h"
 
 namespace stoker::testing {
@@ -18,7 +18,7 @@ Planned::Planned(const Config& config, const std::string& card_name) : card(card
   // target_for refuses a card that the build has no code for, but generating needs none.
   target = card.architecture == 90
                ? target_for(card, request.kernels())
-               : std::make_unique<cuda::CudaTarget>(card, kernels::portable_attention(), false);
+               : std::make_unique<cuda::GpuTarget>(card, kernels::kPortableNeeds, false);
   plan = plan_run(request, *target);
 }
 

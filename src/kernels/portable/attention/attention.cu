@@ -6,29 +6,15 @@ namespace stoker::kernels {
 namespace portable {
 namespace {
 
-const char* unsupported(const AttentionShape& shape) {
-  const int64_t size = shape.head_size;
-  if (size != 32 && size != 64 && size != 80 && size != 96 && size != 128 && size != 256) {
-    return "portable attention takes head sizes 32, 64, 80, 96, 128 and 256";
-  }
-  if (shape.length >= int64_t{1} << 30) return "portable attention takes lengths under 2^30";
-  return nullptr;
-}
-
 template <typename Visit>
 void with_head_size(const AttentionShape& shape, const Visit& visit) {
-  if (const char* reason = unsupported(shape)) check(cudaErrorNotSupported, reason);
+  if (const char* reason = kPortableNeeds.unsupported(shape)) check(cudaErrorNotSupported, reason);
   if (shape.head_size == 32) visit.template operator()<32>();
   if (shape.head_size == 64) visit.template operator()<64>();
   if (shape.head_size == 80) visit.template operator()<80>();
   if (shape.head_size == 96) visit.template operator()<96>();
   if (shape.head_size == 128) visit.template operator()<128>();
   if (shape.head_size == 256) visit.template operator()<256>();
-}
-
-int64_t workspace_bytes(const AttentionShape& shape, bool deterministic) {
-  const Workspace layout(shape, nullptr);
-  return layout.statistics_bytes() + (deterministic ? 0 : layout.sum_bytes(shape.head_size));
 }
 
 void forward(const AttentionForward& f, cudaStream_t stream) {
@@ -55,10 +41,8 @@ void backward(const AttentionBackward& b, cudaStream_t stream) {
 }  // namespace portable
 
 const AttentionKernel& portable_attention() {
-  static constexpr AttentionKernel kKernel = {"portable", portable::unsupported,
-                                              portable::workspace_bytes, portable::forward,
-                                              portable::backward};
-  return kKernel;
+  static const AttentionKernel kernel = {kPortableNeeds, portable::forward, portable::backward};
+  return kernel;
 }
 
 }  // namespace stoker::kernels

@@ -10,9 +10,11 @@ struct __align__(8) QueryStatistics {
   float mean_d_probability;
 };
 
+static_assert(sizeof(QueryStatistics) == 2 * sizeof(float));
+
 // Each head's rows are padded to a multiple of kPadding.
 struct Workspace {
-  static constexpr int kPadding = 64;
+  static constexpr int kPadding = kPortablePadding;
   static constexpr int kSumRows = 16;
 
   int padded_length;
@@ -27,7 +29,6 @@ struct Workspace {
         statistics(static_cast<QueryStatistics*>(memory)),
         d_q_sums(memory ? reinterpret_cast<float*>(statistics + rows) : nullptr) {}
 
-  int64_t statistics_bytes() const { return rows * int64_t{sizeof(QueryStatistics)}; }
   int64_t sum_bytes(int64_t head_size) const { return rows * head_size * int64_t{sizeof(float)}; }
 
   __device__ int64_t row(const Schedule& s, int batch, int head, int query) const {

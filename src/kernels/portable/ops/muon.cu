@@ -11,7 +11,7 @@
 namespace stoker::kernels {
 namespace {
 
-constexpr int kNormParts = 2 * kWarp;  // blocks that share one matrix's norm
+static_assert(kNormParts == 2 * kWarp && kMuonPadding == kPack);
 constexpr float kTiny = 1e-10F;
 
 struct Batch {
@@ -48,31 +48,6 @@ struct Batch {
     for_each_ragged(
         at, [&](int lane, int64_t index) { matrix[index] = __float2bfloat16(values[lane]); });
   }
-};
-
-// Tensors describe the first matrix of the batch.
-struct Scratch {
-  Scratch(int64_t count, int64_t rows, int64_t cols, void* memory) {
-    const auto take = [&](DType dtype, int64_t height, int64_t width, int64_t copies) {
-      const Tensor tensor{memory ? static_cast<char*>(memory) + bytes : nullptr, dtype, height,
-                          width};
-      bytes += round_up(tensor.bytes() * copies, 256);
-      return tensor;
-    };
-    const int64_t height = round_up(rows, kPack), width = round_up(cols, kPack);
-    const int64_t side = std::min(height, width);
-    x = take(DType::bf16, height, width, count);
-    next_x = take(DType::bf16, height, width, count);
-    gram = take(DType::bf16, side, side, count);
-    polynomial = take(DType::bf16, side, side, count);
-    norm_parts = take(DType::f32, 1, kNormParts, count).as<float>();
-    lines = take(DType::f32, 1, std::max(height, width), count).as<float>();
-    cublas = take(DType::byte, 1, Cublas::kWorkspaceBytes, 1);
-  }
-
-  int64_t bytes = 0;
-  Tensor x, next_x, gram, polynomial, cublas;
-  float *norm_parts, *lines;
 };
 
 __global__ void momentum_kernel(const __grid_constant__ Batch batch, Tensor x, float* norm_parts) {
@@ -194,7 +169,7 @@ __global__ void update_kernel(const __grid_constant__ Batch batch, Tensor x, con
 }
 
 // Leaves the result in scratch.x. The Gram matrix is that of the shorter side.
-void orthogonalize(Scratch& scratch, int64_t count, int iterations, Cublas& cublas,
+void orthogonalize(MuonScratch& scratch, int64_t count, int iterations, Cublas& cublas,
                    cudaStream_t stream) {
   const auto product = [&](MatmulLayout layout, Tensor a, Tensor b, double alpha, Tensor c,
                            double beta, Tensor out) {
@@ -222,7 +197,7 @@ void muon(const Muon& op, Cublas& cublas, Tensor workspace, cudaStream_t stream)
   const unsigned count = op.matrices.size();
   Batch batch{{}, op.rows, op.cols, op.settings};
   std::copy(op.matrices.begin(), op.matrices.end(), batch.matrices);
-  Scratch scratch(count, op.rows, op.cols, workspace.data);
+  MuonScratch scratch(count, op.rows, op.cols, workspace.data);
   const dim3 packs(blocks_for_packs(scratch.x.size()), count);
 
   momentum_kernel<<<dim3(kNormParts, count), kThreads, 0, stream>>>(batch, scratch.x,
@@ -255,10 +230,6 @@ void muon(const Muon& op, Cublas& cublas, Tensor workspace, cudaStream_t stream)
   const float rate = op.rule.rate * std::sqrt(std::max(1.0, 1.0 * op.rows / op.cols));
   update_kernel<<<packs, kThreads, 0, stream>>>(batch, scratch.x, scratch.lines, rate);
   check_launch("muon");
-}
-
-int64_t muon_workspace_bytes(int64_t count, int64_t rows, int64_t cols) {
-  return Scratch(count, rows, cols, nullptr).bytes;
 }
 
 }  // namespace stoker::kernels

@@ -5,6 +5,7 @@
 #include "core/kinds.h"
 #include "core/tensor.h"
 #include "kernels/launch.h"
+#include "kernels/needs/workspaces.h"
 
 namespace stoker::kernels {
 
@@ -27,6 +28,5 @@ struct Muon {
   MuonRule rule;
 };
 void muon(const Muon& op, Cublas& cublas, Tensor workspace, cudaStream_t stream);
-int64_t muon_workspace_bytes(int64_t count, int64_t rows, int64_t cols);
 
 }  // namespace stoker::kernels

@@ -14,24 +14,20 @@ __global__ void count_up_kernel(int32_t* numbers, int count) {
   if (index < count) numbers[index] = index;
 }
 
-int64_t array_bytes(int64_t rows) { return round_up(rows * sizeof(int32_t), 256); }
-
 }  // namespace
 
 void sort_rows(Tensor index, int64_t limit, Tensor order, Tensor keys, Tensor workspace,
                cudaStream_t stream) {
   const int rows = index.size();
   auto* numbers = workspace.as<int32_t>();
-  size_t scratch_bytes = sort_workspace_bytes(rows) - array_bytes(rows);
+  size_t scratch_bytes = sort_workspace_bytes(rows) - sort_array_bytes(rows);
   const int bits = limit > 1 ? std::bit_width(static_cast<uint64_t>(limit - 1)) : 32;
   count_up_kernel<<<ceil_div(rows, kThreads), kThreads, 0, stream>>>(numbers, rows);
-  check(cub::DeviceRadixSort::SortPairs(workspace.as<char>() + array_bytes(rows), scratch_bytes,
-                                        index.as<const uint32_t>(), keys.as<uint32_t>(), numbers,
-                                        order.as<int32_t>(), rows, 0, bits, stream),
-        "sort");
+  check(
+      cub::DeviceRadixSort::SortPairs(workspace.as<char>() + sort_array_bytes(rows), scratch_bytes,
+                                      index.as<const uint32_t>(), keys.as<uint32_t>(), numbers,
+                                      order.as<int32_t>(), rows, 0, bits, stream),
+      "sort");
 }
-
-// CUB's own answer needs a GPU. It takes two arrays and some counters, and checks that they fit.
-int64_t sort_workspace_bytes(int64_t rows) { return 4 * array_bytes(rows) + kMiB; }
 
 }  // namespace stoker::kernels

@@ -4,13 +4,11 @@
 
 #include "core/tensor.h"
 #include "kernels/launch.h"
+#include "kernels/needs/workspaces.h"
 
 // Sums over a whole tensor. Blocks write partial sums and a second kernel adds those in a fixed
 // order, so that the result has the same bits on every run.
 namespace stoker::kernels {
-
-// The most blocks that a kernel has when each writes partial sums of scalars.
-inline constexpr int64_t kMostPartials = 2048;
 
 struct Partials {
   const float* parts;  // (count, total.size())
@@ -24,7 +22,6 @@ void add_partials(std::span<const Partials> all, cudaStream_t stream);
 
 // total += the sum of f32 x, or of its squares
 void sum(Tensor x, bool squares, Tensor total, Tensor workspace, cudaStream_t stream);
-inline constexpr int64_t kSumWorkspaceBytes = kMostPartials * sizeof(float);
 
 // Finishes a generated kernel's scatter. Each chunk of its sorted rows has set aside, in a row of
 // `carried`, its part of a run that began in an earlier chunk, and in `keys` that run's index or

@@ -1,6 +1,3 @@
-#include <bit>
-#include <cmath>
-
 #include "kernels/sm90/attention/backward_kernel.cuh"
 #include "kernels/sm90/attention/launching.cuh"
 #include "kernels/sm90/attention/passes.h"
@@ -93,51 +90,13 @@ inline TensorMap make_array_map(const void* data, int64_t bytes, int item_bytes)
       {{kLineBytes, 1, kLineBytes}, {bytes / kLineBytes, kLineBytes, item_bytes / kLineBytes}}, 0);
 }
 
-BackwardPlan plan_of(const AttentionShape& shape) {
-  BackwardPlan plan{sizes_of(shape)};
-  // The plan sizes the workspace, so it cannot ask the card. Other counts only cost a little
-  // time.
-  constexpr int kBlocks = 132;
-  const int steps_between_starts = 2;
-  const int rows = query_tile_rows(shape.head_size);
-  plan.query_tiles = ceil_div(plan.sizes.length, rows);
-  plan.key_tiles = ceil_div(plan.sizes.length, kKeyTile);
-  plan.units = plan.sizes.batch * plan.sizes.kv_heads;
-  // With a narrow window, neighbouring tiles share queries only if they go head by head.
-  plan.inner_heads = plan.sizes.window < plan.sizes.length / 4 ? 1 : plan.sizes.group;
-
-  const double reach =
-      plan.sizes.window * (1 - 0.5 * plan.sizes.window / plan.sizes.length) + 0.5 * kKeyTile;
-  const double steps = reach / rows * plan.sizes.group;
-  const double wanted = 1.4 * steps_between_starts * kBlocks / steps;
-  // More lanes wait less and crowd L2 more. Rounding down wins, except where there are very few.
-  const int rounded = wanted < 4 ? std::lround(wanted) : std::bit_floor<unsigned>(wanted);
-  plan.lanes = std::clamp(rounded, 1, plan.units);
-  plan.slots = std::min<int64_t>(
-      plan.units, plan.lanes * (1 + ceil_div(kBlocks, int64_t{plan.lanes} * plan.key_tiles)));
-  plan.tickets = (ceil_div(plan.units, plan.lanes) + 1) * plan.key_tiles * plan.lanes;
-  return plan;
-}
-
-// Byte offsets of the workspace's parts, after the sums.
-struct Workspace {
-  int64_t statistics, counters, bytes;
-
-  Workspace(const AttentionShape& shape, const BackwardPlan& plan) {
-    const int64_t rows = plan.query_tiles * query_tile_rows(shape.head_size);
-    statistics = plan.sum_halves() * kHalfValues * sizeof(float);
-    counters = statistics + shape.batch * shape.heads * rows / 64 * sizeof(QueryStatistics<64>);
-    bytes = counters + (plan.sum_halves() + 1) * sizeof(int);
-  }
-};
-
 template <int kHeadSize>
 void launch(const AttentionBackward& pass, cudaStream_t stream) {
   constexpr int kRows = query_tile_rows(kHeadSize);
   const AttentionForward& forward = pass.forward;
   const AttentionShape& shape = forward.shape;
-  const BackwardPlan plan = plan_of(shape);
-  const Workspace parts(shape, plan);
+  const BackwardPlan plan{backward_layout(shape)};
+  const BackwardWorkspace parts(shape, plan);
   char* workspace = static_cast<char*>(pass.workspace);
   int* counters = reinterpret_cast<int*>(workspace + parts.counters);
   const auto result_map = [&](const HeadTensor& result, int64_t heads) {
@@ -177,10 +136,6 @@ void launch(const AttentionBackward& pass, cudaStream_t stream) {
 }
 
 }  // namespace
-
-int64_t attention_workspace_bytes(const AttentionShape& shape) {
-  return Workspace(shape, plan_of(shape)).bytes;
-}
 
 void attention_backward(const AttentionBackward& pass, cudaStream_t stream) {
   with_kernel_size(pass.forward.shape, [&]<int kHeadSize>() { launch<kHeadSize>(pass, stream); });

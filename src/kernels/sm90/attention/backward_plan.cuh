@@ -17,23 +17,6 @@
 // neighbouring tiles.
 namespace stoker::kernels::hopper {
 
-inline constexpr int kKeyTile = 128;
-
-// A query tile has 8192 values, and its dQ is computed in two halves of 64 x 64.
-inline constexpr int kHalves = 2;
-inline constexpr int kHalfValues = 64 * 64;
-constexpr int query_tile_rows(int head_size) {
-  return kHalves * kHalfValues / stored_width(head_size);
-}
-
-// What the main kernel needs to know of each query in a tile.
-template <int kRows>
-struct alignas(128) QueryStatistics {
-  float log2_sum[kRows];  // infinite past the end, which makes those weights zero
-  float delta[kRows];     // the sum of out * d_out
-  int first_key[kRows];
-};
-
 struct alignas(16) KeyTile {
   int key;  // the first
   int kv_head;
@@ -41,18 +24,7 @@ struct alignas(16) KeyTile {
   int unit;  // -1 ends the block's work
 };
 
-struct BackwardPlan {
-  Sizes sizes;
-  int query_tiles;  // of one head
-  int key_tiles;
-  int units;
-  int lanes;
-  int slots;        // units whose sums exist at once; unit u uses those of u % slots
-  int inner_heads;  // how many heads of a group share a pass over the query tiles
-  int tickets;
-
-  int64_t sum_halves() const { return int64_t{slots} * sizes.group * query_tiles * kHalves; }
-
+struct BackwardPlan : BackwardLayout {
   // Draws the next tile. Lanes start at staggered times, which mixes long and short tiles and ends
   // the launch on short ones; tickets from before a lane's start or after its end are passed over.
   __device__ KeyTile draw(int* counter) const {

@@ -5,21 +5,12 @@
 #include <algorithm>
 
 #include "kernels/attention.h"
+#include "kernels/needs/hopper_attention.h"
 #include "kernels/sm90/attention/tiles.cuh"
 #include "kernels/tensor_map.h"
 
 // What both passes do with a caller's tensors and shapes. Generated kernels see none of it.
 namespace stoker::kernels::hopper {
-
-inline Sizes sizes_of(const AttentionShape& shape) {
-  const auto narrow = [](int64_t size) { return static_cast<int>(size); };
-  return {narrow(shape.batch),
-          narrow(shape.length),
-          narrow(shape.heads),
-          narrow(shape.kv_heads),
-          narrow(shape.heads / shape.kv_heads),
-          narrow(std::min(shape.window, shape.length))};
-}
 
 template <typename Visit>
 void with_kernel_size(const AttentionShape& shape, const Visit& visit) {

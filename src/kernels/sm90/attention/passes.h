@@ -7,6 +7,5 @@ namespace stoker::kernels::hopper {
 
 void attention_forward(const AttentionForward& pass, cudaStream_t stream);
 void attention_backward(const AttentionBackward& pass, cudaStream_t stream);
-int64_t attention_workspace_bytes(const AttentionShape& shape);
 
 }  // namespace stoker::kernels::hopper

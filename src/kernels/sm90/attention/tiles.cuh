@@ -5,6 +5,7 @@
 #include "kernels/ptx/stmatrix.cuh"
 #include "kernels/ptx/tma.cuh"
 #include "kernels/ptx/wgmma.cuh"
+#include "kernels/sm90/attention/layout.h"
 
 // What both passes do with tiles. In shared memory, a tile of bf16 rows is a series of swizzled
 // panels (see ptx/wgmma.cuh): channels 0 to 63 of every row, then channels 64 to 127.
@@ -15,18 +16,8 @@ using namespace ptx;
 inline constexpr int kWarpgroup = 128;  // threads
 inline constexpr int kWarpThreads = 32;
 inline constexpr int kWarpRows = 16;  // of a warpgroup's 64
-inline constexpr int kPanelWidth = 64;
 inline constexpr int kPanelRowBytes = 128;
 inline constexpr int kWarpPanelBytes = kWarpRows * kPanelRowBytes;
-
-// Kernels exist for heads of 64, 96 and 128. TMA fills the rest of the last panel with zeros and
-// leaves it out of stores, so each kernel also serves the sizes below its own.
-constexpr int stored_width(int head_size) { return head_size <= kPanelWidth ? 64 : 128; }
-
-// An AttentionShape in 32 bits, its window cut to the length.
-struct Sizes {
-  int batch, length, heads, kv_heads, group, window;
-};
 
 // The earliest key that a query sees. Queries past the end follow the last document.
 __device__ __forceinline__ int first_visible_key(const Sizes& sizes, const int32_t* document_start,
