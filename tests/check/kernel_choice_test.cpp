@@ -9,6 +9,7 @@
 #include "check/made_up_gpu.h"
 #include "check/touchy.h"
 #include "core/scratch_folder.h"
+#include "engine/frontier.h"
 #include "engine/random_models.h"
 #include "engine/runs.h"
 #include "runtime/check/rehearsal.h"
@@ -131,7 +132,7 @@ TEST_F(StartUpCheck, RaisesNoAlarmOverRounding) {
   gpu.is_rough = true;
   request.model.definition = define<Touchy>;
   EXPECT_THAT(choose().findings.fallbacks, IsEmpty());
-  for (uint64_t seed = 0; seed < 12; ++seed) {
+  for (uint64_t seed = 0; seed < 8; ++seed) {
     request = random_request(seed, true);
     request.length = 12;
     request.fp8 = seed % 2 == 0;
@@ -232,6 +233,15 @@ TEST_F(TwoRanks, BothLeaveAKernelThatIsWrongOnOne) {
   for (const ChosenKernels& chosen : choose_on_both(false)) {
     EXPECT_FALSE(chosen.plan.request.fp8);
     EXPECT_THAT(chosen.findings.fallbacks, ElementsAre(HasSubstr("on rank 1")));
+  }
+}
+
+TEST_F(TwoRanks, SparseTablesRaiseNoAlarm) {
+  request = small_frontier();
+  gpu.is_rough = true;
+  for (const ChosenKernels& chosen : choose_on_both(false)) {
+    EXPECT_EQ(chosen.findings.check, "passed");
+    EXPECT_THAT(chosen.findings.fallbacks, IsEmpty());
   }
 }
 

@@ -45,7 +45,7 @@ bool make_up_matrix(op::Muon& muon, Engine& engine) {
 void keep_first_rows(Body& body) {
   constexpr int64_t kRows = 2048;
   const auto is_whole = [&](const Sink& sink) {
-    return sink.kind != Sink::Kind::store || sink.to.rows != body.rows;
+    return sink.kind != Sink::Kind::store || sink.index || sink.to.rows != body.rows;
   };
   if (body.rows <= kRows || std::ranges::any_of(body.sinks, is_whole) ||
       std::ranges::any_of(body.sources, &Source::shift)) {

@@ -54,6 +54,12 @@ const Target& select_for_check(Device& device, const PlanRequest& request) {
   return device.select_kernels(kernels);
 }
 
+// The second update meets moments that are not zero.
+std::vector<const Schedule*> schedules_to_check(const RunPlan& plan) {
+  return {&plan.refresh, &plan.pass,   &plan.measure, &plan.evaluate,
+          &plan.update,  &plan.update, &plan.average};
+}
+
 void check_step(Engine& engine, const Target& target, std::vector<KernelVerdict>& verdicts) {
   // Only these rows of a table then travel to the host.
   constexpr int64_t kMostIds = 1024;
@@ -64,13 +70,11 @@ void check_step(Engine& engine, const Target& target, std::vector<KernelVerdict>
   engine.compute_gradients(
       make_up_rows(plan.request, std::min(plan.request.model.vocab, kMostIds)));
   device.fill(engine.address(in_region(Region::gradients, DType::f32, 0, 0, 0)), 0,
-              plan.weights.parameters.dense_size() * size_of(DType::f32));
+              plan.region_bytes.at(static_cast<size_t>(Region::gradients)));
   const UpdateSettings settings{.schedule = 0.01F, .muon_momentum = 0.9F, .muon_decay = 0.1F};
   device.copy(engine.address(plan.io.settings), &settings, sizeof(settings));
   device.synchronize();
-  // The second update meets moments that are not zero.
-  for (const Schedule* schedule :
-       {&plan.refresh, &plan.pass, &plan.measure, &plan.evaluate, &plan.update, &plan.update}) {
+  for (const Schedule* schedule : schedules_to_check(plan)) {
     if (!run_in_lockstep(engine, *schedule, target, verdicts)) return;
   }
 }
@@ -93,6 +97,10 @@ PlanRequest short_request(const RunPlan& plan) {
 std::vector<KernelVerdict> check_kernels(Device& device, const RunPlan& plan) {
   const Target& target = select_for_check(device, plan.request);
   RunPlan small = plan_run(short_request(plan), target);
+  // With one rank's share of the state, it takes every rank's pass: sparse gradients expect them
+  // all.
+  small.request.rank = 0;
+  small.request.ranks = 1;
   std::vector<KernelVerdict> verdicts;
   const auto passes = [&](const auto& work) {
     try {
@@ -104,10 +112,9 @@ std::vector<KernelVerdict> check_kernels(Device& device, const RunPlan& plan) {
     }
   };
   // The run's kernels compile along with them, on the same cores.
-  if (passes([&] {
-        device.prepare({&small.pass.graph, &small.update.graph, &small.evaluate.graph,
-                        &small.refresh.graph, &plan.pass.graph, &plan.evaluate.graph});
-      })) {
+  std::vector graphs{&plan.pass.graph, &plan.evaluate.graph};
+  for (const Schedule* schedule : schedules_to_check(small)) graphs.push_back(&schedule->graph);
+  if (passes([&] { device.prepare(graphs); })) {
     Engine engine(device, std::move(small));  // a lack of memory is no kernel's fault
     passes([&] { check_step(engine, target, verdicts); });
   }
