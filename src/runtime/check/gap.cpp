@@ -11,13 +11,6 @@ namespace {
 // Near f32's end, the CPU's exponential saturates where a GPU's overflows.
 constexpr double kLargestJudged = 1e30;
 
-// The gap between neighbouring numbers, as a share of their size.
-double last_place(DType type) {
-  if (type == DType::e5m2) return 0x1p-2;
-  if (type == DType::e4m3) return 0x1p-3;
-  return type == DType::bf16 ? 0x1p-7 : 0;
-}
-
 std::array<float, 256> values_of(DType fp8) {
   std::array<float, 256> values{};
   for (size_t code = 0; code < values.size(); ++code) {
@@ -36,6 +29,12 @@ T element(const Snapshot& snapshot, int64_t index) {
 }
 
 }  // namespace
+
+double last_place(DType type) {
+  if (type == DType::e5m2) return 0x1p-2;
+  if (type == DType::e4m3) return 0x1p-3;
+  return type == DType::bf16 ? 0x1p-7 : 0;
+}
 
 int64_t span_bytes(Value value) {
   return ((value.rows - 1) * value.pitch() + value.cols) * size_of(value.dtype);

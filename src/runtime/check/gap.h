@@ -8,6 +8,9 @@
 // How far a kernel's result is from a reference's.
 namespace stoker {
 
+// The gap between neighbouring numbers, as a share of their size.
+double last_place(DType type);
+
 // From a value's first element to its last, gaps between rows included.
 int64_t span_bytes(Value value);
 

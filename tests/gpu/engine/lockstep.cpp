@@ -9,13 +9,10 @@
 #include "backend/cpu/formats.h"
 #include "compile/cost.h"
 #include "engine/runs.h"
+#include "runtime/check/gap.h"
 
 namespace stoker::testing {
 namespace {
-
-int64_t span_bytes(Value value) {
-  return ((value.rows - 1) * value.pitch() + value.cols) * size_of(value.dtype);
-}
 
 std::vector<double> numbers_in(const Tensor& tensor) {
   std::vector<double> numbers;
@@ -34,26 +31,6 @@ std::vector<double> numbers_in(const Tensor& tensor) {
     }
   }
   return numbers;
-}
-
-// The gap between neighbouring numbers, as a share of their size.
-double last_place(DType type) {
-  return type == DType::e5m2   ? 0x1p-2
-         : type == DType::e4m3 ? 0x1p-3
-         : type == DType::bf16 ? 0x1p-7
-                               : 0;
-}
-
-// Special-function instructions have 11 bits and FP8 sums 14. Attention rounds its weights to bf16.
-double tolerance_of(const KernelOp& op) {
-  // Each addition to those 14 bits rounds towards zero, for up to 2,048 terms in a row.
-  if (const auto* matmul = std::get_if<op::Matmul>(&op);
-      matmul != nullptr && is_fp8(matmul->a.dtype)) {
-    return std::clamp(static_cast<double>(matmul->k()) * 0x1p-16, 3e-3, 2e-2);
-  }
-  const bool attends = std::holds_alternative<op::Attention>(op) ||
-                       std::holds_alternative<op::AttentionBackward>(op);
-  return attends ? 1e-2 : 3e-3;
 }
 
 double norm_of(const std::vector<double>& numbers) {
