@@ -35,4 +35,4 @@ def assert_same_step(compiled, eager, call=lambda model, *data: model(*data), da
     (got * weights).sum().backward()
     (wanted * weights).sum().backward()
     assert gradient_error(compiled, eager) < 5e-4
-    torch.testing.assert_close(dict(compiled.named_buffers()), dict(eager.named_buffers()))
+    torch.testing.assert_close(list(compiled.buffers()), list(eager.buffers()))
