@@ -28,9 +28,16 @@ double link_gb_per_second(const GpuCard& card) {
 
 // In a ring, each rank sends all but its own part of a sum, and as much again to spread the result:
 // of the gradients, or under ZeRO-1 of the weights.
-int64_t bytes_sent(const RunPlan& plan) {
-  const int64_t bytes = plan.weights.parameters.padded_size() * size_of(DType::f32);
+int64_t dense_bytes_sent(const RunPlan& plan) {
+  const int64_t bytes = plan.weights.parameters.dense_size() * size_of(DType::f32);
   return 2 * (bytes - bytes / plan.request.ranks);
+}
+
+// The tables' slots go round once, after the last pass.
+int64_t bytes_sent(const RunPlan& plan) {
+  int64_t bytes = 0;
+  for (const SparseGradient& one : plan.sparse) bytes += one.rows.bytes() + one.values.bytes();
+  return dense_bytes_sent(plan) + bytes - bytes / plan.request.ranks;
 }
 
 std::optional<Estimate> estimate(const RunPlan& plan, const std::optional<GpuCard>& card) {
@@ -43,9 +50,10 @@ std::optional<Estimate> estimate(const RunPlan& plan, const std::optional<GpuCar
 
   const double link = link_gb_per_second(*card);
   const double exchange = static_cast<double>(bytes_sent(plan)) / (link * 1e9);
-  const double summing = plan.exchange.is_sharded() ? exchange / 2 : exchange;
+  const double dense = static_cast<double>(dense_bytes_sent(plan)) / (link * 1e9);
+  const double summing = plan.exchange.is_sharded() ? dense / 2 : dense;
   const double early_share = 1 - static_cast<double>(plan.exchange.buckets.back().size()) /
-                                     static_cast<double>(plan.weights.parameters.padded_size());
+                                     static_cast<double>(plan.weights.parameters.dense_size());
   const double hidden = std::min(summing * early_share, pass * kBackwardShare);
 
   const double alone = pass * static_cast<double>(plan.first_pass_of(request.ranks));

@@ -47,7 +47,7 @@ void keep_first_rows(Body& body) {
   const auto is_whole = [&](const Sink& sink) {
     return sink.kind != Sink::Kind::store || sink.index || sink.to.rows != body.rows;
   };
-  if (body.rows <= kRows || std::ranges::any_of(body.sinks, is_whole) ||
+  if (body.rows <= kRows || body.picks || std::ranges::any_of(body.sinks, is_whole) ||
       std::ranges::any_of(body.sources, &Source::shift)) {
     return;
   }
