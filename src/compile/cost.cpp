@@ -45,7 +45,13 @@ int64_t untouched_bytes(KernelOp& op) {
     const auto unvisited = [&](Value table) {
       return table.row_range(0, std::max<int64_t>(table.rows - body->rows, 0)).bytes();
     };
-    for (const Source& source : body->sources) bytes += source.index ? unvisited(source.value) : 0;
+    for (const Source& source : body->sources) {
+      if (!source.index) continue;
+      // An operand counts once, however often it is looked up.
+      const bool is_first =
+          &*std::ranges::find(body->sources, source.value, &Source::value) == &source;
+      bytes += unvisited(source.value) - (is_first ? 0 : source.value.bytes());
+    }
     for (const Sink& sink : body->sinks) {
       if (sink.kind != Sink::Kind::scatter && !sink.index) continue;
       const int64_t unread = sink.overwrites || sink.index ? sink.to.bytes() : unvisited(sink.to);
