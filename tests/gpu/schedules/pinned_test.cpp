@@ -25,7 +25,7 @@ TEST_P(H100Schedule, IsThePinnedOne) {
 
 INSTANTIATE_TEST_SUITE_P(Presets, H100Schedule, ::testing::ValuesIn(kPresets),
                          ::testing::PrintToStringParamName());
-INSTANTIATE_TEST_SUITE_P(Frontier, H100Schedule, ::testing::Values(kFrontier),
+INSTANTIATE_TEST_SUITE_P(Frontier, H100Schedule, ::testing::Values(Preset{"frontier", "fp8", 64}),
                          ::testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(Tiny, H100Schedule, ::testing::Values(Preset{"tiny", "bf16", 8}),
                          ::testing::PrintToStringParamName());

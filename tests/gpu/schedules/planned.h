@@ -28,9 +28,6 @@ inline const std::vector<Preset> kPresets = {
     {"autoresearch", "bf16", 128}, {"autoresearch", "fp8", 128}, {"gpt2", "bf16", 64},
     {"gpt2", "fp8", 64},           {"llama", "bf16", 16},        {"llama", "fp8", 16}};
 
-// At the size of its default budget.
-inline const Preset kFrontier{"frontier", "fp8", 64};
-
 // With no limit on memory.
 struct Planned {
   Planned(const Config& config, const std::string& card_name);

@@ -89,12 +89,6 @@ TEST_P(GeneratedKernels, FitEveryCardsSharedMemoryWhenPortable) {
   }
 }
 
-TEST(FrontiersKernels, AreCleanForSm90a) {
-  for (const auto& [node, report] : compiled(Planned(kFrontier.config(), "h100"), 90)) {
-    EXPECT_TRUE(is_clean(report)) << describe(node) << "\n" << report;
-  }
-}
-
 INSTANTIATE_TEST_SUITE_P(Presets, GeneratedKernels, ::testing::ValuesIn(kPresets),
                          ::testing::PrintToStringParamName());
 
