@@ -51,8 +51,12 @@ std::vector<SparseGradient> make_gradients_sparse(Graph& pass, const Parameters&
                                                   int64_t& gradient_bytes, int64_t& io_bytes) {
   std::vector<SparseGradient> gradients;
   std::multimap<size_t, Node, std::greater<>> to_insert;
+  // All are found first, as the slots take up the offsets by which the tables are known.
+  std::vector<std::pair<Parameter, std::vector<Lookup>>> tables;
   for (const Parameter& table : parameters.tables()) {
-    const std::vector<Lookup> lookups = lookups_of(table, pass);
+    tables.emplace_back(table, lookups_of(table, pass));
+  }
+  for (const auto& [table, lookups] : tables) {
     if (lookups.empty()) continue;
     const int64_t tokens = lookups.front().sink->keys.rows;
     const int64_t by_pass = std::ssize(lookups) * tokens, slots = passes * by_pass;
