@@ -44,9 +44,10 @@ Expr Nanochat::values(Expr n, Expr v) {
   return v + 3 * gate("value_gate", n, config.gate_channels, config.kv_heads) * entries;
 }
 
-Expr Nanochat::attend(Expr n, Expr q, Expr k, Expr v) {
+Expr Nanochat::positioned(Expr x) {
+  x = Decoder::positioned(x);
   const Label label(graph, "qk_norm");
-  return Decoder::attend(n, 1.2 * q, 1.2 * k, v);
+  return 1.2 * x;
 }
 
 Expr Nanochat::mlp(Expr n) {

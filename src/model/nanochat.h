@@ -12,7 +12,7 @@ class Nanochat : public Decoder {
   Expr embed() override;
   Expr trunk(Expr x0) override;
   Expr values(Expr n, Expr v) override;
-  Expr attend(Expr n, Expr q, Expr k, Expr v) override;
+  Expr positioned(Expr x) override;
   Expr mlp(Expr n) override;
 
  private:

@@ -24,7 +24,8 @@ inline PlanRequest request_for(const std::string& preset, Arguments arguments, i
 }
 
 // Each family, and one mixture of their options, at sizes that divide no tile.
-inline const std::vector<std::string> kSmallModels = {"autoresearch", "gpt2", "llama", "mixed"};
+inline const std::vector<std::string> kSmallModels = {"autoresearch", "gpt2", "llama", "mixed",
+                                                      "nanochat"};
 
 inline PlanRequest small_request(const std::string& name, int64_t context = 24) {
   Arguments settings = {"model.layers=3",   "model.width=128", "model.heads=2",
@@ -57,7 +58,8 @@ inline std::vector<int32_t> random_rows(const PlanRequest& request) {
 // No weight is left zero, which would hide the gradients behind it.
 inline void randomize(Engine& engine, double head_factor = 1) {
   for (Parameter parameter : engine.plan().weights.parameters.list()) {
-    const double start = parameter.init.kind == Init::Kind::constant ? parameter.init.amount : 0;
+    const Init usual = parameter.init;
+    const double start = usual.offset + (usual.kind == Init::Kind::constant ? usual.amount : 0);
     const double fan_in = parameter.shape.size() > 1 ? static_cast<double>(parameter.cols()) : 100;
     const double factor = parameter.name == "head" ? head_factor : 1;
     parameter.init = {Init::Kind::uniform, factor / std::sqrt(fan_in)};

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include "compile/passes/adjoint.h"
 #include "compile/passes/passes.h"
@@ -22,6 +23,28 @@ bool is_positive_part(const Expr& x) {
 }
 
 Expr as_stored(Expr x) { return make(*x.graph, {Op::barrier, {x.id}, x.shape(), -1}); }
+
+// x as something times a constant, which may be 1 and is never 0.
+std::pair<Expr, double> without_constant(Expr x) {
+  for (size_t side = 0; x.node().op == Op::mul && side < 2; ++side) {
+    const ir::Node& factor = x.in(side).node();
+    if (factor.op == Op::constant && std::isnormal(static_cast<float>(factor.number))) {
+      return {x.in(1 - side), factor.number};
+    }
+  }
+  return {x, 1};
+}
+
+// A matmul's epilogue can add the first few columns of a gradient, as a gate gives, only if they
+// are stored at this width.
+Expr padded_piece(Expr part, int64_t first, int64_t cols) {
+  constexpr int64_t kFringeColumns = 32;
+  if (first == 0 && part.shape().rows == ir::kTokens && part.cols() < kFringeColumns &&
+      cols >= 4 * kFringeColumns) {
+    part = pad(part, 0, kFringeColumns);
+  }
+  return pad(part, first, cols);
+}
 
 // The sum of x's pieces of `cols` columns. Many are added in stages, which keeps each body short.
 Expr folded(Expr x, int64_t cols) {
@@ -89,16 +112,17 @@ class Backward {
     return epochs_[id];
   }
 
-  // Where x * rsqrt(...) is kept for a heavy op anyway, x need not be: it is that over the scale.
+  // Where c * x * rsqrt(...) is kept for a heavy op anyway, x need not be: it is that over the
+  // scales. The constant c may be left out.
   void find_normalised_inputs() {
     for (Id id = 0; id < graph_.size(); ++id) {
       const ir::Node& heavy = graph_[id];
       if (heavy.op != Op::attention && (heavy.op != Op::matmul || heavy.in_fp8)) continue;
       for (const Id operand : heavy.in) {
-        const Expr n = at(operand);
+        const auto [n, times] = without_constant(at(operand));
         if (n.node().op == Op::mul && n.in(1).node().op == Op::rsqrt && n.in(1).cols() < n.cols() &&
             n.in(0).shape() == n.shape()) {
-          normalised_[n.in(0).id] = n;
+          normalised_[n.in(0).id] = {at(operand), n.in(1), times};
         }
       }
     }
@@ -107,9 +131,14 @@ class Backward {
   std::vector<Expr> cheapest_to_save(const std::vector<Expr>& factors) {
     std::vector<Expr> chosen;
     for (const Expr& factor : factors) {
-      const auto n = normalised_.find(factor.id);
-      chosen.push_back(n == normalised_.end() ? factor : n->second);
-      if (n != normalised_.end()) chosen.push_back(1 / n->second.in(1));
+      const auto found = normalised_.find(factor.id);
+      if (found == normalised_.end()) {
+        chosen.push_back(factor);
+        continue;
+      }
+      const auto& [kept, scale, times] = found->second;
+      chosen.insert(chosen.end(), {kept, 1 / scale});
+      if (times != 1) chosen.push_back(constant(graph_, 1 / times));
     }
     return chosen;
   }
@@ -170,7 +199,7 @@ class Backward {
       parts.push_back(part);
     }
     if (next == y.cols()) return add(y, {concat(parts)});
-    for (const auto& [first, part] : pieces) add(y, {pad(part, first, y.cols())});
+    for (const auto& [first, part] : pieces) add(y, {padded_piece(part, first, y.cols())});
   }
 
   void propagate(Expr y, const Term& d_y) {
@@ -294,6 +323,10 @@ class Backward {
   }
 
   using Piece = std::pair<int64_t, Expr>;  // a slice's first column, and its gradient
+  struct Normalised {
+    Expr kept, scale;
+    double times = 1;
+  };
 
   const GradientEnds& ends_;
   ir::Graph graph_;
@@ -304,7 +337,8 @@ class Backward {
   std::vector<std::vector<Term>> terms_;
   std::vector<std::vector<Piece>> pieces_;
   std::vector<Id> epochs_;
-  std::map<Id, Expr> normalised_, d_outs_;
+  std::map<Id, Normalised> normalised_;
+  std::map<Id, Expr> d_outs_;
 };
 
 }  // namespace

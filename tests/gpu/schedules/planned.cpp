@@ -8,6 +8,7 @@ namespace stoker::testing {
 Config Preset::config(const Arguments& changes) const {
   Arguments arguments = {model, "train.precision=" + precision,
                          "train.micro_batch=" + std::to_string(micro_batch)};
+  arguments.insert(arguments.end(), shape.begin(), shape.end());
   arguments.insert(arguments.end(), changes.begin(), changes.end());
   return Settings::from_arguments(arguments).resolve();
 }

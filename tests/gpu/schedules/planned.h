@@ -16,6 +16,7 @@ using Arguments = std::vector<std::string>;
 struct Preset {
   std::string model, precision;
   int64_t micro_batch;
+  Arguments shape;
 
   std::string name() const { return model + "_" + precision; }
   Config config(const Arguments& changes = {}) const;
@@ -23,10 +24,16 @@ struct Preset {
 
 inline void PrintTo(const Preset& preset, std::ostream* out) { *out << preset.name(); }
 
-// The six steps of docs/performance.md.
-inline const std::vector<Preset> kPresets = {
-    {"autoresearch", "bf16", 128}, {"autoresearch", "fp8", 128}, {"gpt2", "bf16", 64},
-    {"gpt2", "fp8", 64},           {"llama", "bf16", 16},        {"llama", "fp8", 16}};
+inline const Arguments kDepth12 = {"model.layers=12", "model.width=768"};
+
+// The steps of docs/performance.md.
+inline const std::vector<Preset> kPresets = {{"autoresearch", "bf16", 128},
+                                             {"autoresearch", "fp8", 128},
+                                             {"gpt2", "bf16", 64},
+                                             {"gpt2", "fp8", 64},
+                                             {"llama", "bf16", 16},
+                                             {"llama", "fp8", 16},
+                                             {"nanochat", "fp8", 64, kDepth12}};
 
 // With no limit on memory.
 struct Planned {
