@@ -29,10 +29,9 @@ class Decoder:
         return self.width // self.heads
 
     def shapes(self):
-        width, half = self.width, self.head_size // 2
+        width = self.width
         shapes = {"embed": (self.vocab, width), "keep": (1, self.layers)}
-        shapes |= {"recall": (1, self.layers), "cos": (self.length, half)}
-        shapes |= {"sin": (self.length, half)} | ({} if self.tied else {"head": shapes["embed"]})
+        shapes |= {"recall": (1, self.layers)} | ({} if self.tied else {"head": shapes["embed"]})
         for i in range(self.layers):
             shapes |= {f"{name}{i}": (width, width) for name in ("q", "k", "v", "out")}
             shapes |= {f"up{i}": (4 * width, width), f"down{i}": (width, 4 * width)}
@@ -41,7 +40,7 @@ class Decoder:
         return shapes
 
     def dtype_of(self, name):
-        return self.tables if name.startswith(("embed", "table", "cos", "sin")) else "f32"
+        return self.tables if name.startswith(("embed", "table")) else "f32"
 
     def window_of(self, layer):
         return self.length if layer % 4 == 3 else self.window
@@ -51,10 +50,10 @@ class Decoder:
         for name, (rows, cols) in self.shapes().items():
             values = torch.randn(rows, cols) * cols**-0.5 + (name == "keep")
             weights[name] = values.to(device, DTYPES[self.dtype_of(name)])
-        angles = torch.arange(self.length)[:, None] * torch.rand(self.head_size // 2)
-        weights["cos"].copy_(angles.cos())
-        weights["sin"].copy_(angles.sin())
-        return {name: w.requires_grad_(name not in ("cos", "sin")) for name, w in weights.items()}
+        return {name: w.requires_grad_() for name, w in weights.items()}
+
+    def rates(self):
+        return 1e4 ** -torch.arange(0, 1, 2 / self.head_size)
 
     def draw_batch(self, device):
         tokens, targets = torch.randint(self.vocab, (2, self.batch, self.length)).to(device)
@@ -66,16 +65,16 @@ class Decoder:
         g = Graph()
         tokens, targets = g.input(TOKENS, 1, "int64"), g.input(TOKENS, 1, "int64")
         w = {
-            name: g.input(*shape, self.dtype_of(name), name not in ("cos", "sin"), name)
+            name: g.input(*shape, self.dtype_of(name), True, name)
             for name, shape in self.shapes().items()
         }
-        half = self.head_size // 2
+        half, angles = self.head_size // 2, g.position() * g.table(self.rates().tolist())
 
         def rms(x, group=0):
             return x * (x.square().mean(group) + EPSILON).rsqrt()
 
         def positioned(x):
-            cos, sin = (w[name].gather(g.position()) for name in ("cos", "sin"))
+            cos, sin = angles.cos(), angles.sin()
             signs = (g.column(2 * half) < half).where(1.0, -1.0)
             turned = x.roll(2 * half, half) * (sin.tile(2 * half) * signs).tile(x.cols)
             return rms(x * cos.tile(x.cols) + turned, 2 * half)
@@ -121,9 +120,11 @@ class Decoder:
 
         def positioned(x):
             a, b = heads(x).chunk(2, dim=-1)
-            return rms(torch.cat([a * w["cos"] + b * w["sin"], b * w["cos"] - a * w["sin"]], -1))
+            return rms(torch.cat([a * cos + b * sin, b * cos - a * sin], -1))
 
         position = torch.arange(self.length, device=tokens.device)
+        angles = position[:, None] * self.rates().to(tokens.device)
+        cos, sin = angles.cos(), angles.sin()
         distance = position[:, None] - position
         x = x0 = rms(w["embed"][tokens])
         for i in range(self.layers):

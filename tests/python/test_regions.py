@@ -1,6 +1,7 @@
 """Regions against eager PyTorch in fp32, on the CPU and on a GPU if there is one."""
 
 import dataclasses
+import json
 
 import pytest
 import torch
@@ -79,7 +80,7 @@ def test_results_and_gradients(device, precision, wanted):
     check(model, region, model.draw_weights(device), wanted, wanted, tolerance(device, precision))
 
 
-@pytest.mark.parametrize("loss", ["loss"])
+@pytest.mark.parametrize("loss", ["loss", "z_loss"])
 def test_a_tied_head_in_chunks(device, loss):
     sizes = {"vocab": 16400, "batch": 12} if device == "cpu" else {"batch": 130}
     model = decoder_for(device, layers=1, tied=True, **sizes)
@@ -178,6 +179,31 @@ def test_dropout_follows_the_seed_in_both_passes(device):
     assert not torch.equal(first[:32], first[32:])
     assert first.mean().item() == pytest.approx(0.75, abs=0.02)
     assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
+
+
+def test_a_frozen_table_keeps_its_precision(device):
+    g = Graph()
+    rows = g.input(8, 64, "f32").gather(g.position())
+    table = 1000 * torch.rand(8, 64, device=device)
+    (got,) = Region(g, [(rows, "f32")], tokens=16, length=8, device=device)(table)
+    assert torch.equal(got, table.repeat(2, 1))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_an_h100_gets_the_presets_schedule(stoker, precision):
+    preset = ("autoresearch", "train.batch_tokens=65536", f"train.precision={precision}")
+    result = stoker("plan", *preset, "--gpu", "h100", "--json", status=None)
+    if "hopper" not in result.stdout:
+        pytest.skip("needs a build with the Hopper kernels")
+    lines = [line for line in json.loads(result.stdout)["schedule"] if line["phase"] != "update"]
+    model = Decoder(8, 512, 4, 8192, batch=32, length=2048, window=1024, tables="bf16")
+    kernels = model.region(["loss"], card="h100", precision=precision).kernels()
+
+    heavy = [line for line in lines if line["kernel"] != "portable"]
+    ours = [kernel for kernel in kernels if kernel.implementation != "portable"]
+    assert len(ours) == sum(line["launches"] for line in heavy)
+    assert sum(k.bytes for k in ours) == pytest.approx(sum(x["bytes"] for x in heavy), rel=0.001)
+    assert sum(k.bytes for k in kernels) < 1.03 * sum(line["bytes"] for line in lines)
 
 
 def test_integers_and_floor(device):

@@ -67,6 +67,22 @@ bool commute(Node one, Node other) {
   return true;
 }
 
+// The node, or if it has a scatter among other results, one node for those and one for the scatter.
+std::vector<Node> with_scatter_apart(const Node& node) {
+  const auto* rows = std::get_if<op::Rows>(&node.op);
+  if (rows == nullptr || rows->body.sinks.size() == 1 ||
+      rows->body.find(Sink::Kind::scatter) == nullptr) {
+    return {node};
+  }
+  std::vector parts{node, node};
+  for (const bool keeps_scatter : {false, true}) {
+    std::erase_if(
+        std::get<op::Rows>(parts[keeps_scatter ? 1 : 0].op).body.sinks,
+        [&](const Sink& sink) { return (sink.kind == Sink::Kind::scatter) != keeps_scatter; });
+  }
+  return parts;
+}
+
 // A span's nodes in another order, in which those that need all the tokens at once stand outside
 // it.
 struct Reordered {
@@ -77,8 +93,11 @@ struct Reordered {
 // goes after it, with all that depends on it.
 Reordered reordered(const Graph& graph, Lifetime span, int64_t tokens) {
   Reordered order;
+  std::vector<Node> all;
   for (size_t index = span.first; index <= span.last; ++index) {
-    const Node& node = graph.nodes[index];
+    std::ranges::move(with_scatter_apart(graph.nodes[index]), std::back_inserter(all));
+  }
+  for (const Node& node : all) {
     const auto passes = [&](const std::vector<Node>& nodes) {
       return std::ranges::all_of(nodes, [&](const Node& other) { return commute(node, other); });
     };
@@ -147,10 +166,16 @@ void chunk_losses(Graph& schedule, const Target& target) {
     const Lifetime whole = span_of(schedule, lifetimes(schedule), logits);
     const auto [before, within, after] = reordered(schedule, whole, logits.rows);
     Graph arranged = schedule;
-    auto next = arranged.nodes.begin() + static_cast<ptrdiff_t>(whole.first);
-    for (const auto* part : {&before, &within, &after}) next = std::ranges::copy(*part, next).out;
+    arranged.nodes.resize(whole.first);
+    for (const auto* part : {&before, &within, &after}) {
+      arranged.nodes.insert(arranged.nodes.end(), part->begin(), part->end());
+    }
+    arranged.nodes.insert(arranged.nodes.end(),
+                          schedule.nodes.begin() + static_cast<ptrdiff_t>(whole.last + 1),
+                          schedule.nodes.end());
     const std::vector<std::optional<Lifetime>> lives = lifetimes(arranged);
-    const Lifetime span{whole.first + before.size(), whole.last - after.size()};
+    const Lifetime span{whole.first + before.size(),
+                        whole.first + before.size() + within.size() - 1};
     const Lifetime needed = span_of(arranged, lives, logits);
     if (needed.first < span.first || needed.last > span.last) continue;
 
