@@ -158,6 +158,26 @@ class Call:
     def with_gradients(self) -> list[int]: ...
     def read_in_backward(self) -> list[int]: ...
 
+class Batch:
+    def __init__(self, device: str, rows: int, cols: int, dtype: str, count: int, /) -> None: ...
+
+class Update:
+    def scratch_bytes(self) -> int: ...
+    def run(
+        self,
+        addresses: Sequence[int],
+        scratch: int,
+        stream: int,
+        rate: float,
+        step: float = 1,
+        momentum: float = 0,
+        decay: float = 0,
+    ) -> None: ...
+
+def adamw_update(
+    batch: Batch, beta1: float, beta2: float, epsilon: float, decay: float, /
+) -> Update: ...
+def muon_update(batch: Batch, beta2: float, iterations: int, /) -> Update: ...
 def function(
     graph: Graph,
     outputs: Sequence[Expr],

@@ -1,7 +1,7 @@
-"""stoker's attention as a PyTorch custom op, with FlashAttention-3's calling convention."""
+"""For PyTorch: stoker's attention, which is called as FlashAttention-3 is, and its optimizers."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -9,7 +9,20 @@ from torch import Tensor
 from stoker.attention.arguments import scale_and_window
 from stoker.attention.library import Call, HeadTensor
 
-__all__ = ["flash_attn_func"]
+if TYPE_CHECKING:
+    from stoker.optimizers import AdamW, Muon
+else:
+
+    def __getattr__(name: str) -> object:
+        """The optimizers load the engine, which attention does without."""
+        if name not in __all__:
+            raise AttributeError(f"module 'stoker.torch' has no attribute '{name}'")
+        from stoker import optimizers
+
+        return getattr(optimizers, name)
+
+
+__all__ = ["AdamW", "Muon", "flash_attn_func"]
 
 _ALIGNMENT_BYTES = 16
 

@@ -21,7 +21,9 @@ std::byte*& region_of(Bindings& bindings, Region region) {
 
 KernelRequest kernels_for(const Outline& outline, int64_t length, bool deterministic) {
   constexpr HeadLayout kAnyHeads{1, 1, 64, 128};  // for an outline without attention
-  KernelRequest request{.heads = kAnyHeads, .window = length, .deterministic = deterministic};
+  KernelRequest request{.heads = kAnyHeads,
+                        .window = std::max(length, kAnyHeads.length),
+                        .deterministic = deterministic};
   const ir::Graph& graph = outline.graph;
   const std::vector<bool> live = graph.live();
   for (ir::Id id = 0; id < graph.size(); ++id) {

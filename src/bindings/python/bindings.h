@@ -16,6 +16,7 @@ namespace nb = nanobind;
 
 void add_calls(nb::module_& module);
 void add_graph(nb::module_& module);
+void add_updates(nb::module_& module);
 void add_data(nb::module_& module);
 void add_model(nb::module_& module);
 void add_training(nb::module_& module);

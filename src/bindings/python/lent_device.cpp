@@ -4,6 +4,8 @@
 
 #include <map>
 
+#include "runtime/call.h"
+
 namespace stoker::python {
 
 LentDevice::Shared& LentDevice::shared(const std::string& name) {
@@ -30,6 +32,10 @@ const Target& LentDevice::select_kernels(const KernelRequest& request) {
     shared_.request = key;
   }
   return *shared_.target;
+}
+
+const Target& LentDevice::any_kernels() {
+  return shared_.target != nullptr ? *shared_.target : select_kernels(kernels_for({}, 1, false));
 }
 
 }  // namespace stoker::python

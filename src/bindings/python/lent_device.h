@@ -19,6 +19,8 @@ class LentDevice {
 
   // Kernels are tried again only when the request differs from the last.
   const Target& select_kernels(const KernelRequest& request);
+  // For work without attention, which any selection runs.
+  const Target& any_kernels();
 
  private:
   struct Shared {

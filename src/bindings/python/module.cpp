@@ -51,6 +51,7 @@ NB_MODULE(_native, module) {
   });
   stoker::python::add_graph(module);
   stoker::python::add_calls(module);
+  stoker::python::add_updates(module);
   stoker::python::add_data(module);
   stoker::python::add_model(module);
   stoker::python::add_training(module);
