@@ -55,7 +55,18 @@ def _for_nanochat(task: str, source: str, *details: str) -> Iterator[str]:
     return iter(())
 
 
+def _save_module(file: str, config: str, out: str) -> None:
+    try:
+        from stoker.module_file import save_module
+    except ModuleNotFoundError as error:
+        raise missing_library(file, error, "torch") from error
+    save_module(file, config, out)
+
+
 def _run(task: str, source: str, *details: str) -> Iterator[str]:
+    if task == "module":
+        _save_module(source, *details)
+        return
     if task == "wandb":
         yield from _log_to_wandb(source, *details)
         return

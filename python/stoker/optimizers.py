@@ -52,7 +52,7 @@ class _Fused(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As PyTorch's, which would round a bf16 weight's states to bf16."""
-        super().load_state_dict(state_dict)
+        super().load_state_dict({**state_dict, "state": {}})
         numbers = chain.from_iterable(group["params"] for group in state_dict["param_groups"])
         weights = chain.from_iterable(group["params"] for group in self.param_groups)
         for number, weight in zip(numbers, weights, strict=True):

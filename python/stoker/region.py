@@ -185,7 +185,7 @@ class Region:
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = self._checked(tensors)
         if self._is_training(inputs):
-            outputs: tuple[Tensor, ...] = _Passes.apply(self, *inputs)  # type: ignore[no-untyped-call]
+            outputs: tuple[Tensor, ...] = _Passes.apply(self, *inputs)
             return outputs
         return self._schedules(()).forward(inputs)[0]
 

@@ -12,7 +12,8 @@ class App;
 
 namespace stoker::cli {
 
-inline constexpr const char* kSettingsHelp = "A preset or FILE.toml, then any section.key=value";
+inline constexpr const char* kSettingsHelp =
+    "A preset or FILE.toml, perhaps a MODEL.py, then any section.key=value";
 inline constexpr const char* kModelHelp =
     "A run folder, a safetensors file, a Hugging Face folder or hub id, or an llm.c .bin";
 

@@ -1,7 +1,35 @@
 #include "compile/compiler.h"
 
+#include "ir/rewriter.h"
+
 namespace stoker {
 namespace {
+
+using ir::Id;
+using ir::Op;
+
+// Tensor cores read only the compute type, so an operand that is held in another is
+// copied.
+ir::Graph with_typed_operands(const ir::Graph& graph, const Frame& frame, DType compute_type) {
+  const auto is_mistyped = [&](Id id) {
+    while (graph[id].op == Op::slice || graph[id].op == Op::barrier) id = graph[id].in[0];
+    const ir::Node& node = graph[id];
+    if (node.op == Op::table || node.op == Op::total) return compute_type != DType::f32;
+    return node.op == Op::input && !node.is_int && frame.bound[node.a].dtype != compute_type;
+  };
+  ir::Rewriter rewriter(graph);
+  return rewriter.run([&](Id id) {
+    ir::Node node = rewriter.translated(id);
+    if (node.op == Op::matmul || node.op == Op::attention || node.op == Op::attention_backward) {
+      for (size_t operand = 0; operand < node.in.size(); ++operand) {
+        if (!is_mistyped(graph[id].in[operand])) continue;
+        Id& in = node.in[operand];
+        in = rewriter.to.add({Op::copy, {in}, rewriter.to[in].shape});
+      }
+    }
+    return make(rewriter.to, node);
+  });
+}
 
 void bind_result(ir::Graph& graph, const Frame& frame) {
   ir::Id& root = graph.roots.front();
@@ -49,7 +77,8 @@ Graph compile_training(const ir::Graph& model, Frame& frame, const TrainingOptio
 
 void compile_into(Graph& schedule, const ir::Graph& graph, const Frame& frame,
                   const Target& target) {
-  partition(own_concat_parts(align_operands(push_slices(graph))), frame, target, schedule);
+  const ir::Graph typed = with_typed_operands(graph, frame, target.compute_type());
+  partition(own_concat_parts(align_operands(push_slices(typed))), frame, target, schedule);
 }
 
 }  // namespace stoker

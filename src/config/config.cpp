@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "config/keys.h"
+#include "config/toml_entries.h"
 #include "core/arithmetic.h"
 #include "core/error.h"
+#include "model/captured.h"
 
 namespace stoker {
 namespace {
@@ -34,6 +36,10 @@ void validate_batch(const Config& config) {
         "over a length of {}); pick a divisor, or leave it out",
         train.micro_batch, train.step_sequences(), train.batch_tokens, train.sequence_length);
   }
+}
+
+std::map<std::string, std::string> module_settings(const Config& config) {
+  return config.model.captured ? config.model.captured->settings : CapturedModel().settings;
 }
 
 }  // namespace
@@ -69,6 +75,10 @@ std::string to_toml(const Config& config) {
     if (key.section() != section) text += fmt::format("\n[{}]\n", section = key.section());
     text += fmt::format("{:<34} # {}\n", fmt::format("{} = {}", key.leaf(), key.toml()), key.help);
   }
+  for (const auto& [name, value] : module_settings(config)) {
+    if (section != "module") text += fmt::format("\n[{}]\n", section = "module");
+    text += fmt::format("{} = {}\n", name, toml_value(value));
+  }
   return text;
 }
 
@@ -93,6 +103,13 @@ std::vector<Change> changes(const Config& before, const Config& now) {
                   key.has(Key::kFreeOnResume)};
     if (change.before != change.now) found.push_back(std::move(change));
   }
+  // What a model file computes is compared by its hash, so it may move, or gain a setting.
+  const std::map<std::string, std::string> earlier = module_settings(before);
+  for (const auto& [name, value] : module_settings(now)) {
+    if (!earlier.contains(name) || earlier.at(name) == value) continue;
+    found.push_back(
+        {"module." + name, toml_value(earlier.at(name)), toml_value(value), name == "file"});
+  }
   return found;
 }
 
@@ -107,7 +124,8 @@ std::vector<std::string> resume_conflicts(const Config& before, const Config& no
   std::vector<std::string> conflicts;
   for (const Change& change : changes(before, now)) {
     if (change.free_on_resume) continue;
-    if (open_ended && find_key(keys, change.key).has(Key::kBudget)) continue;
+    const auto key = std::ranges::find(keys, change.key, &Key::name);
+    if (open_ended && key != keys.end() && key->has(Key::kBudget)) continue;
     conflicts.push_back(change.text());
   }
   return conflicts;

@@ -1,6 +1,7 @@
 #include "config/settings.h"
 
 #include <algorithm>
+#include <filesystem>
 #include <numeric>
 
 #include "config/keys.h"
@@ -12,6 +13,7 @@
 #include "core/process.h"
 #include "core/spelling.h"
 #include "core/text.h"
+#include "model/captured.h"
 
 namespace stoker {
 namespace {
@@ -22,6 +24,10 @@ const std::vector<std::vector<std::string>> kAlternatives = {
     {"train.warmup", "optim.warmup_steps"},
 };
 
+// The keys of a PyTorch model's own file. Only that file knows which there are.
+constexpr std::string_view kModule = "module.";
+constexpr const char* kModuleFile = "module.file";
+
 std::string key_name(std::string_view written) {
   std::string name = lower_case(trimmed(written));
   std::replace(name.begin(), name.end(), '-', '_');
@@ -31,6 +37,31 @@ std::string key_name(std::string_view written) {
 bool names_a_file(const std::string& argument) {
   return (path_exists(argument) && !is_folder(argument)) ||
          lower_case(argument).ends_with(".toml") || argument.find('/') != std::string::npos;
+}
+
+std::string module_value(const std::string& name, const std::string& value) {
+  constexpr std::string_view kLetters = "abcdefghijklmnopqrstuvwxyz0123456789_";
+  if (name == kModule || name.find_first_not_of(kLetters, kModule.size()) != std::string::npos) {
+    fail_input("'{}' is not a key; a model file's settings look like module.name", name);
+  }
+  if (name != kModuleFile) return std::string(trimmed(value));
+  if (value.empty()) fail_input("module.file needs a path");
+  return std::filesystem::absolute(expand_home(value)).lexically_normal();
+}
+
+// `given` goes over the settings of the model that the run starts from.
+void name_module(const std::map<std::string, std::string>& given, ModelConfig& model) {
+  if (!given.contains("file")) {
+    fail_input(
+        "module.{} is a setting of a model file; name that too, as in `stoker train model.py`",
+        given.begin()->first);
+  }
+  CapturedModel named{.settings = given};
+  if (model.captured) {
+    named.settings.insert(model.captured->settings.begin(), model.captured->settings.end());
+  }
+  model.captured = std::make_shared<CapturedModel>(std::move(named));
+  model.definition = captured_definition;
 }
 
 void derive_heads(const Settings& settings, ModelConfig& model) {
@@ -99,6 +130,10 @@ void Settings::add_arguments(const std::vector<std::string>& arguments) {
       overrides.emplace_back(argument.substr(0, equals), argument.substr(equals + 1));
       continue;
     }
+    if (argument.ends_with(".py")) {
+      overrides.emplace_back(kModuleFile, argument);
+      continue;
+    }
     if (base != nullptr) {
       fail_input(
           "'{}' follows '{}', and only one preset or file may be given; write settings as "
@@ -121,7 +156,12 @@ void Settings::add_file(const std::string& path) {
 
 void Settings::add_toml(std::string_view text, const std::string& name) {
   try {
-    add(toml_entries(text));
+    std::vector<Entry> entries = toml_entries(text);
+    for (auto& [key, value] : entries) {
+      if (key_name(key) != kModuleFile) continue;
+      value = std::filesystem::path(parent_folder(name)) / expand_home(value);
+    }
+    add(entries);
   } catch (const InputError& error) {
     fail_input("{}: {}", name, error.what());
   }
@@ -144,6 +184,10 @@ void Settings::add(const std::vector<Entry>& entries) {
       preset_ = preset_named(value).config.preset;
       continue;
     }
+    if (name.starts_with(kModule)) {
+      values_[name] = module_value(name, value);
+      continue;
+    }
     const Key& key = find_key(keys, name);
     if (key.has(Key::kDerived) && lower_case(trimmed(value)) == "auto") {
       values_.erase(name);
@@ -160,6 +204,10 @@ std::string Settings::toml() const {
   const std::vector<Key> keys = keys_of(scratch);
   std::string text = preset_.empty() ? "" : fmt::format("preset = \"{}\"\n", preset_);
   for (const auto& [name, value] : values_) {
+    if (name.starts_with(kModule)) {
+      text += fmt::format("{} = {}\n", name, toml_value(value));
+      continue;
+    }
     const Key& key = find_key(keys, name);
     key.set(value);
     text += fmt::format("{} = {}\n", name, key.toml());
@@ -186,7 +234,15 @@ Config Settings::resolve(const ConfigDefaults& defaults) const {
   config.model = defaults.model.value_or(config.model);
 
   const std::vector<Key> keys = keys_of(config);
-  for (const auto& [name, value] : values_) find_key(keys, name).set(value);
+  std::map<std::string, std::string> of_module;
+  for (const auto& [name, value] : values_) {
+    if (name.starts_with(kModule)) {
+      of_module[name.substr(kModule.size())] = value;
+    } else {
+      find_key(keys, name).set(value);
+    }
+  }
+  if (!of_module.empty()) name_module(of_module, config.model);
 
   if (!defaults.model && preset.derive_shape) preset.derive_shape(*this, defaults, config);
   if (!defaults.model) derive_shape(*this, preset.heads_per_kv_head, config.model);

@@ -3,6 +3,7 @@
 #include <toml++/toml.h>
 
 #include <algorithm>
+#include <sstream>
 
 #include "core/error.h"
 #include "core/spelling.h"
@@ -48,6 +49,18 @@ std::string text_of(const toml::node& node, const std::string& name) {
 }
 
 }  // namespace
+
+std::string toml_value(const std::string& text) {
+  if (text == "true" || text == "false") return text;
+  try {
+    const bool is_plain = text.find_first_not_of("0123456789.e+-") == std::string::npos;
+    if (is_plain && toml::parse("value = " + text)["value"].is_number()) return text;
+  } catch (const toml::parse_error&) {  // NOLINT(bugprone-empty-catch): then it is a string
+  }
+  std::ostringstream quoted;
+  quoted << toml::toml_formatter(toml::value(text), toml::format_flags::allow_unicode_strings);
+  return quoted.str();
+}
 
 std::vector<Settings::Entry> toml_entries(std::string_view text) {
   const auto nests = [](char letter) { return letter == '.' || letter == '[' || letter == '{'; };

@@ -1,6 +1,7 @@
 #include "formats/own_model.h"
 
 #include "core/error.h"
+#include "formats/stored_graph.h"
 #include "model/builder.h"
 #include "model/model_hash.h"
 
@@ -8,6 +9,7 @@ namespace stoker {
 namespace {
 
 constexpr const char* kHashKey = "stoker.own_model";
+constexpr const char* kGraphKey = "stoker.graph";
 constexpr const char* kParametersKey = "stoker.parameters";
 
 [[noreturn]] void refuse(const std::string& source) {
@@ -44,12 +46,20 @@ Metadata own_model_metadata(const ModelConfig& config) {
   std::string names = "\n";
   const TracedModel model = trace(config);
   for (const Parameter& parameter : model.parameters.list()) names += parameter.name + "\n";
-  return {{kHashKey, model_hash(config)}, {kParametersKey, names}};
+  Metadata metadata{{kHashKey, model_hash(config)}, {kParametersKey, names}};
+  if (config.captured) metadata[kGraphKey] = stored_graph(*config.captured);
+  return metadata;
 }
 
 bool read_own_model(const Metadata& metadata, StoredModel& model) {
   if (!metadata.contains(kHashKey)) return false;
-  model.config.value().definition = missing_code;
+  ModelConfig& config = model.config.value();
+  config.definition = missing_code;
+  if (const auto graph = metadata.find(kGraphKey); graph != metadata.end()) {
+    config.captured =
+        std::make_shared<CapturedModel>(read_stored_graph(graph->second, model.source));
+    config.definition = captured_definition;
+  }
   if (const auto names = metadata.find(kParametersKey); names != metadata.end()) {
     std::erase_if(model.tensors, [&](const auto& entry) {
       return names->second.find("\n" + entry.first + "\n") == std::string::npos;

@@ -3,7 +3,8 @@
 #include "formats/stored_model.h"
 
 // Files of a model that a program defined itself, through ModelConfig::definition. They hold its
-// weights and not its code, so they mean nothing until that program supplies the code again.
+// weights and not its code, so they mean nothing until that program supplies the code again. A
+// captured model is the exception: its files hold its IR.
 namespace stoker {
 
 // Throws InputError unless `definition` computes what the file's model computed.

@@ -11,6 +11,7 @@
 #include "core/error.h"
 #include "core/progress.h"
 #include "infer/first_head.h"
+#include "model/captured.h"
 
 namespace stoker {
 namespace {
@@ -34,7 +35,7 @@ Expr rivals(ir::Graph& graph, const ir::Node& head) {
 }
 
 ir::Graph scoring_graph(const ModelConfig& model, AnswerScore score) {
-  ir::Graph graph = trace(model).graph;
+  ir::Graph graph = trace_for_evaluation(model).graph;
   const ir::Id id = first_head(graph);
   const ir::Node head = graph[id];
   graph.roots = {score == AnswerScore::loss ? id : rivals(graph, head).id};

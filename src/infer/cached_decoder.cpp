@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "infer/first_head.h"
 #include "ir/rewriter.h"
+#include "model/captured.h"
 
 namespace stoker {
 namespace {
@@ -39,10 +40,11 @@ CachedDecoder::CachedDecoder(const ModelConfig& config, const ReadParameter& rea
     : config_(config), device_(open_cpu_device()) {
   validate(config);
   config_.document_separator = -1;  // a new document is a restart()
-  TracedModel model = trace(config_);
+  TracedModel model = trace_for_evaluation(config_);
   const ir::Node head = model.graph[first_head(model.graph)];
   const ir::Node& weight = model.graph[head.in[1]];
-  head_ = in_region(Region::master, DType::f32, weight.a, head.a, weight.shape.cols);
+  head_ = in_region(Region::master, DType::f32, weight.a, std::min(head.a, config.vocab),
+                    weight.shape.cols);
   logit_cap_ = static_cast<float>(head.number);
   model.graph.roots = {head.in[0]};
   graph_ = with_given_positions(model.graph);

@@ -14,4 +14,11 @@ inline std::optional<Op> op_named(std::string_view name) {
   return {};
 }
 
+// Of the scalar ops that ir::apply takes; 0 for any other.
+constexpr size_t operand_count(Op op) {
+  if (op == Op::select) return 3;
+  if ((op >= Op::add && op <= Op::equal) || (op >= Op::bit_xor && op <= Op::mod)) return 2;
+  return (op >= Op::square && op <= Op::floor) || op == Op::round || op == Op::detach ? 1 : 0;
+}
+
 }  // namespace stoker::ir

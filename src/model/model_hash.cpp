@@ -12,7 +12,7 @@ namespace {
 // Weights and tables count by what they are, and not by where they were put.
 void add_attributes(const TracedModel& model, const ir::Node& node, Checksum& sum) {
   if (node.op == ir::Op::table) {
-    sum.add(&model.graph.tables[node.a], node.shape.cols * size_of(DType::f32));
+    sum.add(&model.graph.tables[node.a], node.shape.rows * node.shape.cols * size_of(DType::f32));
   } else if (node.op == ir::Op::parameter) {
     const int64_t end = node.a + node.shape.rows * node.shape.cols;
     const std::vector<Parameter>& all = model.parameters.list();
@@ -31,8 +31,7 @@ void add_attributes(const TracedModel& model, const ir::Node& node, Checksum& su
 }  // namespace
 
 // Each node's sum covers those of its operands, so the order of building does not count.
-std::string model_hash(const ModelConfig& config) {
-  const TracedModel model = trace(config);
+std::vector<uint64_t> node_hashes(const TracedModel& model) {
   const ir::Graph& graph = model.graph;
   std::vector<uint64_t> sums;
   for (ir::Id id = 0; id < graph.size(); ++id) {
@@ -45,7 +44,12 @@ std::string model_hash(const ModelConfig& config) {
     add_attributes(model, node, sum);
     sums.push_back(sum.value());
   }
-  return to_hex(sums[graph.roots.front()]);
+  return sums;
+}
+
+std::string model_hash(const ModelConfig& config) {
+  const TracedModel model = trace(config);
+  return to_hex(node_hashes(model)[model.graph.roots.front()]);
 }
 
 }  // namespace stoker

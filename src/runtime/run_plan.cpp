@@ -7,6 +7,7 @@
 #include "core/arithmetic.h"
 #include "core/error.h"
 #include "ir/rewriter.h"
+#include "model/captured.h"
 #include "model/gpu_sizes.h"
 #include "runtime/conversation_graph.h"
 
@@ -158,6 +159,11 @@ Graph refresh_of(int64_t size, const Target& target) {
   return refresh;
 }
 
+ir::Graph evaluated_graph(const PlanRequest& request) {
+  const ir::Graph graph = trace_for_evaluation(request.model).graph;
+  return request.conversations ? for_conversations(graph) : graph;
+}
+
 // `request` has its micro-batch and recomputation decided.
 RunPlan plan_exactly(const PlanRequest& request, const TracedModel& model, const Target& target) {
   const DType compute_type = target.compute_type();
@@ -167,7 +173,8 @@ RunPlan plan_exactly(const PlanRequest& request, const TracedModel& model, const
   plan.flops = count_flops(model.graph, request.length);
   plan.ir = model.graph;
   if (request.optim) plan_training(plan, model.graph, target);
-  plan.evaluate = schedule(compile_forward(model.graph, frame_of(plan), target), target);
+  const ir::Graph evaluated = request.model.captured ? evaluated_graph(request) : model.graph;
+  plan.evaluate = schedule(compile_forward(evaluated, frame_of(plan), target), target);
 
   const int64_t size = plan.weights.parameters.padded_size();
   const Value master = in_region(Region::master, DType::f32, 0, 1, size);

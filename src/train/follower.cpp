@@ -91,6 +91,7 @@ RunResult follow(const TrainJob& job) {
   Config config = config_from_toml(briefing.config, "rank 0's settings");
   config.train.device = job.inputs.config.train.device;
   config.model.definition = job.inputs.config.model.definition;
+  config.model.captured = job.inputs.config.model.captured;
   config.optim.grouping = job.inputs.config.optim.grouping;
 
   Runtime runtime(config, Purpose::training, *job.ranks, job.inputs.data.has_conversations());

@@ -9,6 +9,7 @@
 #include "infer/core_score.h"
 #include "infer/evaluate.h"
 #include "infer/multiple_choice.h"
+#include "model/captured.h"
 #include "report/plan_report.h"
 #include "report/rate_warnings.h"
 #include "report/scaling.h"
@@ -91,6 +92,10 @@ RunState load_weights(const RunInputs& inputs, const std::optional<Checkpoint>& 
   if (inputs.branch) return branch_off(inputs, engine);
   if (inputs.init) {
     install_weights(engine, *inputs.init);
+  } else if (const auto& captured = inputs.config.model.captured) {
+    for (const Parameter& parameter : engine.plan().weights.parameters.list()) {
+      engine.write(parameter.in(Region::master), captured->start(parameter));
+    }
   } else {
     engine.initialize(inputs.config.train.seed);
   }

@@ -117,6 +117,7 @@ Config with_begun_defaults(Config config, const Settings& given, const ConfigDef
   Config kept = config;
   const std::vector<Key> keys = keys_of(kept);
   for (const Change& change : changes(begun, config)) {
+    if (change.key.starts_with("module.")) continue;  // no preset has those
     const Key& key = find_key(keys, change.key);
     const bool is_chosen = given.has(key.name) || given_then->has(key.name) ||
                            (defaults.model && key.section() == "model") ||
@@ -204,7 +205,10 @@ const StoredModel* Origin::model() const {
 ConfigDefaults Origin::defaults() const {
   if (model() == nullptr) return {};
   ConfigDefaults defaults{.model = recipe_ ? recipe_->model : model()->config, .recipe = recipe_};
-  if (defaults.model && model()->config) defaults.model->definition = model()->config->definition;
+  if (defaults.model && model()->config) {
+    defaults.model->definition = model()->config->definition;
+    defaults.model->captured = model()->config->captured;
+  }
   return defaults;
 }
 

@@ -7,6 +7,7 @@
 #include "core/build_id.h"
 #include "core/error.h"
 #include "core/log.h"
+#include "model/captured.h"
 #include "model/model_hash.h"
 #include "optim/grouping_hash.h"
 #include "report/plan_report.h"
@@ -67,6 +68,15 @@ void refuse_lost_start(const RunFiles& files) {
              files.folder);
 }
 
+[[noreturn]] void refuse_other_module(const std::string& run, const std::string& its_model,
+                                      const ModelConfig& now) {
+  fail_input(
+      "{} holds a run of another model:{}\nUndo the change to resume it, add --force to replace "
+      "it, "
+      "or pick another --out",
+      run, describe_changes(load_model(its_model).config.value(), now));
+}
+
 }  // namespace
 
 RunFolder::RunFolder(const std::string& path, const RunInputs& inputs)
@@ -109,6 +119,9 @@ void RunFolder::take_up_earlier_run(const Config& config) {
   }
   const Config before = checkpoint_ ? checkpoint_->notes().config : written_config();
   refuse_conflicts(before, config);
+  if (config.model.captured && earlier->model_hash != provenance_.model_hash) {
+    refuse_other_module(path, checkpoint_ ? checkpoint_->path() : files_.model(), config.model);
+  }
   refuse_other_origin(*earlier);
 
   const JsonView summary = read_summary(files_);

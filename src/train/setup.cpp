@@ -8,7 +8,10 @@
 #include "core/log.h"
 #include "formats/json_view.h"
 #include "formats/vocabulary.h"
+#include "model/captured.h"
+#include "optim/captured_groups.h"
 #include "ranks/launch.h"
+#include "train/module_file.h"
 #include "train/origin.h"
 
 namespace stoker {
@@ -78,6 +81,18 @@ void keep_runs_tokenizer(const Tokenizer& own, const std::string& data_path, Dat
         data_path);
   }
   data.tokenizer = own;
+}
+
+// Without its file, a captured model goes on as the graph that `start` holds.
+void capture_if_named(const std::optional<ModelConfig>& start, Config& config) {
+  if (!config.model.captured) return;
+  if (!config.model.captured->is_traced()) return use_captured(capture_module_file(config), config);
+  config.optim.grouping = captured_group;
+  if (start && to_toml(*start) != to_toml(config.model)) {
+    fail_input(
+        "the model to start from is a stored graph, so model.* keys cannot change it; name its "
+        "file too");
+  }
 }
 
 }  // namespace
@@ -233,7 +248,10 @@ RunInputs open_inputs(const Settings& settings, const std::string& data_path,
     inputs.config = origin.resolve(settings, defaults);
   }
   origin.review(settings, inputs.config);
-  if (data_path.empty()) return inputs;
+  if (data_path.empty()) {
+    capture_if_named(defaults.model, inputs.config);
+    return inputs;
+  }
 
   std::optional<int64_t> text_vocab;
   if (inputs.config.preset == "tiny") text_vocab = kTinyTextVocab;
@@ -254,6 +272,7 @@ RunInputs open_inputs(const Settings& settings, const std::string& data_path,
   defaults.data_tokens = inputs.data.train.tokens.size();
   inputs.config = origin.resolve(settings, defaults);
   inputs.data.limit_ids(inputs.config.model.vocab);
+  capture_if_named(defaults.model, inputs.config);
   return inputs;
 }
 

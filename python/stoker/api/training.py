@@ -1,19 +1,26 @@
 """Training, with callbacks."""
 
+import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from stoker.api.config import Config
+from stoker.api.config import Config, Overrides
 from stoker.api.engine import StrPath, native
 from stoker.api.model import Model, load
+from stoker.errors import InputError
 from stoker.paths import engine_path, local_path
 from stoker.runs import read_summary
+
+if TYPE_CHECKING:
+    import torch
+
+    from stoker.own_module import OwnModule
 
 
 class StopTraining(Exception):
@@ -66,7 +73,7 @@ class Result:
 
 
 def train(
-    config: Config | StrPath | None = None,
+    config: "Config | StrPath | torch.nn.Module | None" = None,
     *,
     data: StrPath,
     out: StrPath,
@@ -79,13 +86,35 @@ def train(
     branch_from: StrPath = "",
     keep_recipe: bool = False,
     force: bool = False,
+    settings: Config | Overrides | None = None,
+    groups: Iterable[Mapping[str, Any]] = (),
 ) -> Result:
     """Trains, or resumes the run in `out`, as `stoker train` does. `branch_from` is its --from.
+
+    `settings` go over `config`. In its place may stand a PyTorch module whose forward(tokens,
+    targets) gives the loss. That starts from its present weights, is trained in its parameter
+    `groups`, and has the trained weights when this returns.
 
     The callbacks' time is left out of the budget. Ctrl-C, or an exception in a callback, saves a
     checkpoint and is then raised here. So does SIGTERM, as SystemExit(143).
     """
-    arguments = (config if isinstance(config, Config) else Config(config)).arguments
+    module: Any = None
+    if not isinstance(config, Config | str | bytes | os.PathLike | None):
+        module, config = config, None
+    elif groups:
+        raise InputError("groups are for a PyTorch module; a model file has groups(model)")
+    own: list[OwnModule] = []
+
+    def capture(config_toml: str) -> native.StoredModel:
+        from stoker.own_module import OwnModule
+
+        own.append(OwnModule(module, config_toml))
+        return own[0].stored(groups, {})
+
+    arguments = (
+        *(config if isinstance(config, Config) else Config(config)).arguments,
+        *(settings if isinstance(settings, Config) else Config(None, settings)).arguments,
+    )
     paths = (
         engine_path(data),
         engine_path(out),
@@ -97,8 +126,12 @@ def train(
     parent = engine_path(branch_from)
     earlier = False
     with _sigterm_as_exit(), suppress(StopTraining):
-        earlier = native.train(arguments, *paths, *callbacks, progress, parent, keep_recipe, force)
-    return Result(local_path(out), read_summary(local_path(out)), earlier)
+        options = progress, parent, keep_recipe, force, None if module is None else capture
+        earlier = native.train(arguments, *paths, *callbacks, *options)
+    result = Result(local_path(out), read_summary(local_path(out)), earlier)
+    if own and (result.finished or any(result.folder.glob("checkpoints/*.safetensors"))):
+        own[0].take_weights(native.load_model(engine_path(out)))
+    return result
 
 
 @contextmanager

@@ -17,6 +17,7 @@ namespace nb = nanobind;
 void add_calls(nb::module_& module);
 void add_graph(nb::module_& module);
 void add_updates(nb::module_& module);
+void add_whole_model(nb::module_& module);
 void add_data(nb::module_& module);
 void add_model(nb::module_& module);
 void add_training(nb::module_& module);

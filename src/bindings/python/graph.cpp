@@ -34,13 +34,6 @@ DraftExpr applied(const Shared& draft, Op op, const std::vector<Operand>& operan
   return {draft, ir::apply(op, all).id};
 }
 
-// 0 for an op that is not applied by its name.
-size_t operand_count(Op op) {
-  if (op == Op::select) return 3;
-  if ((op >= Op::add && op <= Op::equal) || (op >= Op::bit_xor && op <= Op::mod)) return 2;
-  return (op >= Op::square && op <= Op::floor) || op == Op::round || op == Op::detach ? 1 : 0;
-}
-
 DraftExpr applied_by_name(const Shared& draft, const std::string& name,
                           const std::vector<Operand>& operands) {
   const std::optional<Op> op = ir::op_named(name);
@@ -72,11 +65,58 @@ DraftExpr add_input(const Shared& draft, int64_t rows, int64_t cols, const std::
   return {draft, input_node(*draft, std::ssize(draft->outline.inputs) - 1).id};
 }
 
-DraftExpr random_numbers(const Shared& draft, int64_t cols) {
+Expr seeds_of(const Shared& draft) {
   const int64_t number = draft->seeds.value_or(std::ssize(draft->outline.inputs));
   if (!draft->seeds) add_input(draft, ir::kTokens, 1, "int64", false, "seed");
   draft->seeds = number;
-  return {draft, uniform(input_node(*draft, number), cols).id};
+  return input_node(*draft, number);
+}
+
+DraftExpr random_numbers(const Shared& draft, int64_t cols) {
+  return {draft, uniform(seeds_of(draft), cols).id};
+}
+
+DraftExpr fixed_table(const Shared& draft, const std::vector<float>& values, int64_t rows) {
+  if (rows < 1 || std::ssize(values) % rows != 0) {
+    fail_input("a table's {} values do not make {} rows", values.size(), rows);
+  }
+  ir::Node node = table(draft->outline.graph, values).node();
+  node.shape = {rows, std::ssize(values) / rows};
+  return {draft, draft->outline.graph.add(node)};
+}
+
+// Another graph's result, computed in this one from `inputs`, which leave out that graph's seeds.
+DraftExpr inlined(const Shared& draft, const DraftExpr& result, std::vector<DraftExpr> inputs) {
+  const Outline other = outline_with(*result.draft, {result});
+  if (const std::optional<int64_t> seeds = result.draft->seeds;
+      seeds && *seeds <= std::ssize(inputs)) {
+    inputs.insert(inputs.begin() + *seeds, {draft, seeds_of(draft).id});
+  }
+  ir::Graph& graph = draft->outline.graph;
+  const ir::Origin before = graph.origin;
+  const std::vector<bool> live = other.graph.live();
+  std::vector<ir::Id> made(other.graph.size());
+  for (ir::Id id = 0; id < other.graph.size(); ++id) {
+    if (!live[id]) continue;
+    ir::Node node = other.graph[id];
+    graph.origin = node.origin;
+    for (ir::Id& operand : node.in) operand = made[operand];
+    if (node.op == Op::input) {
+      const Expr given = within(*draft, inputs.at(node.a));
+      if (given.shape() != node.shape || given.node().is_int != node.is_int) {
+        fail_input("input {} is {}, or of another type", node.a, to_string(node.shape));
+      }
+      made[id] = given.id;
+    } else if (node.op == Op::table) {
+      const auto first = other.graph.tables.begin() + node.a;
+      const auto [rows, cols] = node.shape;
+      made[id] = fixed_table(draft, {first, first + rows * cols}, rows).id;
+    } else {
+      made[id] = graph.add(node);
+    }
+  }
+  graph.origin = before;
+  return {draft, made[result.id]};
 }
 
 DraftExpr product(const DraftExpr& x, const DraftExpr& weight) {
@@ -243,10 +283,8 @@ void add_graph(nb::module_& module) {
            [](const Shared& draft, int64_t value) {
              return DraftExpr{draft, draft->outline.graph.add({.a = value, .is_int = true})};
            })
-      .def("table",
-           [](const Shared& draft, const std::vector<float>& values) {
-             return DraftExpr{draft, table(draft->outline.graph, values).id};
-           })
+      .def("table", fixed_table, nb::arg("values"), nb::arg("rows") = 1)
+      .def("inline", inlined)
       .def("concat",
            [](const Shared& draft, const std::vector<DraftExpr>& parts) {
              std::vector<Expr> all;

@@ -55,4 +55,5 @@ NB_MODULE(_native, module) {
   stoker::python::add_data(module);
   stoker::python::add_model(module);
   stoker::python::add_training(module);
+  stoker::python::add_whole_model(module);
 }

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "report/console.h"
 #include "train/job.h"
+#include "train/module_file.h"
 
 namespace stoker::python {
 namespace {
@@ -98,13 +99,16 @@ RunInputs open(const Words& settings, const std::string& data, const std::string
 bool train(const Words& settings, const std::string& data, const std::string& out,
            const std::string& init, const std::string& hellaswag, const std::string& core,
            nb::handle on_step, nb::handle on_validation, bool progress, const std::string& from,
-           bool keep_recipe, bool force) {
+           bool keep_recipe, bool force, nb::handle capture) {
   if (data.empty() || out.empty()) fail_input("data and out need a path");
   const Clock clock = [start = seconds_since_launch()] { return seconds_since_launch() - start; };
   const StartOptions options{inherit_by(init, from, keep_recipe), force};
   TrainJob job{.inputs = open(settings, data, from.empty() ? init : from, out, options),
                .folder = out,
                .clock = clock};
+  if (!capture.is_none()) {
+    use_captured(nb::cast<StoredModel>(capture(to_toml(job.inputs.config))), job.inputs.config);
+  }
   if (!hellaswag.empty()) job.read_questions(hellaswag);
   if (!core.empty()) job.read_core(core);
   Console console;
@@ -130,7 +134,8 @@ void add_training(nb::module_& module) {
                return to_toml(open(settings, data, init).config);
              });
   module.def("train", train, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-             nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
+             nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg().none());
 }
 
 }  // namespace stoker::python

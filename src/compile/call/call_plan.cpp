@@ -6,7 +6,6 @@
 #include "compile/compiler.h"
 #include "core/arithmetic.h"
 #include "core/error.h"
-#include "ir/rewriter.h"
 
 namespace stoker {
 namespace {
@@ -14,29 +13,6 @@ namespace {
 using ir::Expr;
 using ir::Id;
 using ir::Op;
-
-// Tensor cores read only the compute type, so an operand that the caller holds in another is
-// copied.
-ir::Graph with_typed_operands(const ir::Graph& graph, const Frame& frame, DType compute_type) {
-  const auto is_mistyped = [&](Id id) {
-    while (graph[id].op == Op::slice || graph[id].op == Op::barrier) id = graph[id].in[0];
-    const ir::Node& node = graph[id];
-    if (node.op == Op::table || node.op == Op::total) return compute_type != DType::f32;
-    return node.op == Op::input && !node.is_int && frame.bound[node.a].dtype != compute_type;
-  };
-  ir::Rewriter rewriter(graph);
-  return rewriter.run([&](Id id) {
-    ir::Node node = rewriter.translated(id);
-    if (node.op == Op::matmul || node.op == Op::attention || node.op == Op::attention_backward) {
-      for (size_t operand = 0; operand < node.in.size(); ++operand) {
-        if (!is_mistyped(graph[id].in[operand])) continue;
-        Id& in = node.in[operand];
-        in = rewriter.to.add({Op::copy, {in}, rewriter.to[in].shape});
-      }
-    }
-    return make(rewriter.to, node);
-  });
-}
 
 std::vector<size_t> inputs_with_gradients(const Outline& outline,
                                           const std::vector<size_t>& seeded) {
@@ -87,7 +63,7 @@ class Planner {
           bind(Owned::gradient, number, input.shape, input.dtype);
     }
 
-    PackedWeights packed = pack_weights(outline_);
+    PackedWeights packed = pack_weights(outline_, Frozen::in_place);
     ir::Graph graph =
         request_.seeded.empty()
             ? expand_losses(sum_narrow_matmuls(packed.graph), false).graph
@@ -96,8 +72,7 @@ class Planner {
     bind_results(graph);
 
     Graph schedule(target_.compute_type());
-    compile_into(schedule, with_typed_operands(graph, frame_, target_.compute_type()), frame_,
-                 target_);
+    compile_into(schedule, graph, frame_, target_);
     // Logits whose gradient waits for each token's cotangent must all be kept.
     if (ends.of_roots.empty()) chunk_losses(schedule, target_);
 

@@ -21,8 +21,8 @@ constexpr int64_t kVocabRows = 128;
 
 class Packer {
  public:
-  explicit Packer(const Outline& outline) : outline_(outline), rewriter_(outline.graph) {
-    find_weights();
+  Packer(const Outline& outline, Frozen frozen) : outline_(outline), rewriter_(outline.graph) {
+    find_weights(frozen);
     lay_out();
   }
 
@@ -50,15 +50,15 @@ class Packer {
     return found == weights_.end() ? nullptr : &found->second;
   }
 
-  // A frozen table is no weight: it is read in place, with all its precision.
-  void find_weights() {
+  void find_weights(Frozen frozen) {
     const ir::Graph& graph = outline_.graph;
     const std::vector<bool> live = graph.live();
     for (Id id = 0; id < graph.size(); ++id) {
       const ir::Node& node = graph[id];
       if (!live[id]) continue;
       if (node.op == Op::input && !node.is_int && node.shape.rows != ir::kTokens &&
-          (node.shape.rows == 1 || outline_.inputs[node.a].needs_gradient)) {
+          (node.shape.rows == 1 || frozen == Frozen::packed ||
+           outline_.inputs[node.a].needs_gradient)) {
         weights_[node.a];
       }
       if ((node.op != Op::matmul && node.op != Op::head_loss) ||
@@ -161,6 +161,8 @@ std::vector<bool> Outline::learns() const {
   return learns;
 }
 
-PackedWeights pack_weights(const Outline& outline) { return Packer(outline).run(); }
+PackedWeights pack_weights(const Outline& outline, Frozen frozen) {
+  return Packer(outline, frozen).run();
+}
 
 }  // namespace stoker

@@ -36,8 +36,11 @@ struct PackedWeights {
   std::vector<WeightBlock> blocks;  // by offset
 };
 
+// A table without a gradient can stay an input, and so be read with all its precision.
+enum class Frozen : uint8_t { in_place, packed };
+
 // Turns the inputs that are weights into parameters, laid out as a preset's are. Matmuls on one
 // operand become one matmul, and a weight gets the rows that tensor cores need.
-PackedWeights pack_weights(const Outline& outline);
+PackedWeights pack_weights(const Outline& outline, Frozen frozen);
 
 }  // namespace stoker
