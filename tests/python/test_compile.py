@@ -140,7 +140,7 @@ class Counting(Plain):
         self.temperature = 1.0
 
     def mlp(self, n):
-        result = super().mlp(n * self.average.exp()) / self.temperature
+        result = super().mlp(n * self.average.exp()) / (2 * self.temperature)
         with torch.no_grad():
             self.average.lerp_(n.mean((0, 1)), 0.5)
         return result
@@ -148,8 +148,21 @@ class Counting(Plain):
 
 def test_the_model_may_change_its_buffers_and_its_user_its_numbers():
     compiled, eager = pair(Counting, strict=True)
-    for temperature in (1.0, 1.0, 2.0, 3.0):
+    for temperature in (1.0, *(1 + step / 10 for step in range(40))):
         compiled.temperature = eager.temperature = temperature
+        assert_same_step(compiled, eager)
+
+
+def test_a_changing_number_that_must_be_pythons_is_compiled_for_each_value():
+    class Leaking(Plain):
+        slope = 0.0
+
+        def activation(self, h):
+            return F.leaky_relu(h, self.slope)
+
+    compiled, eager = pair(Leaking, strict=True)
+    for slope in (0.1, 0.2, 0.3, 0.2):
+        compiled.slope = eager.slope = slope
         assert_same_step(compiled, eager)
 
 

@@ -484,15 +484,24 @@ class Fourier(Plain):
         return super().mlp(torch.fft.irfft(spectrum, size, 1)[:, : n.size(1)])
 
 
+class Expert(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
 @falls_back_at("nonzero")
-class Router(SoftExperts):
+class Router(Plain):
+    def more(self):
+        experts = nn.ModuleList(Expert(WIDTH, WIDTH) for _ in range(3))
+        return {"router": linear(WIDTH, 3), "experts": experts}
+
     def mlp(self, n):
         flat = n.flatten(0, 1)
         shares, chosen = self.router(flat).softmax(-1).topk(2)
         result = torch.zeros_like(flat)
         for number, expert in enumerate(self.experts):
             rows, ranks = torch.where(chosen == number)
-            result.index_add_(0, rows, expert(flat[rows]).tanh() * shares[rows, ranks, None])
+            result.index_add_(0, rows, expert(flat[rows]) * shares[rows, ranks, None])
         return result.view_as(n)
 
 

@@ -20,16 +20,21 @@ from stoker.capture.fallbacks import (
     refusal,
 )
 from stoker.capture.plan import RegionObserver
-from stoker.capture.tracer import is_attribute, place_in, start_of
+from stoker.capture.tracer import is_attribute, is_python_float, place_in, start_of
 from stoker.capture.variant import Variant
 from stoker.capture.watch import BuffersChanged
 from stoker.errors import InputError
 from stoker.precisions import PRECISIONS
 
+DYNAMO_SETTINGS = {
+    "optimize_ddp": False,  # or it cuts the graph at each of DistributedDataParallel's buckets
+    "recompile_limit": 64,  # models of one class share it, in training and in evaluation
+}
 STRICT_FIX = "Write that in another way, or leave out strict=True to let PyTorch run it."
 
 # A router gives its experts new shapes for ever.
 _MOST_SHAPES = 32
+_TOO_MANY = f"it has been called with over {_MOST_SHAPES} sets of shapes and numbers"
 _LARGEST_FOLDED = 1 << 24
 
 
@@ -102,19 +107,14 @@ def foldable(graph: fx.GraphModule, args: Sequence[Any]) -> set[int]:
         if type(arg) is Tensor
         and not arg.requires_grad
         and 0 < arg.numel() <= _LARGEST_FOLDED
-        and (is_attribute(node) or _is_python_float(arg))
+        and (is_attribute(node) or is_python_float(arg))
     }
 
 
-def _is_python_float(arg: Tensor) -> bool:
-    """Dynamo passes a float that has changed in this form."""
-    return arg.dtype == torch.float64 and arg.dim() == 0 and arg.is_cpu
-
-
 def _summary(arg: Any) -> object:
-    if not isinstance(arg, Tensor):
-        return arg if isinstance(arg, int | float) else None
-    return arg.item() if _is_python_float(arg) else (arg.shape, arg.stride())
+    if isinstance(arg, Tensor):
+        return arg.shape, arg.stride()
+    return arg if isinstance(arg, int | float) else None
 
 
 def _break_after(graph: fx.GraphModule) -> list[Fallback]:
@@ -140,10 +140,13 @@ class _CompiledGraph:
         self._break = _break_after(graph)
         self._variants: dict[object, dict[int, Variant | Untraceable]] = {}
         self._changing: set[int] = set()
+        self._needed_floats: list[int] = []  # that some operator takes only as Python's numbers
         self._told: set[tuple[str, str]] = set()
 
     def __call__(self, *args: Any) -> Any:
         listener = _listener.get()
+        if any(isinstance(arg, Tensor) and not arg.numel() and arg.dim() > 1 for arg in args):
+            return self._graph(*args)  # such as an expert that got no tokens
         while True:
             variants, owner = self._variants_for(args), self._owner(args)
             try:
@@ -161,15 +164,17 @@ class _CompiledGraph:
                 self._changing |= changed.numbers
                 del variants[owner]
             except Untraceable as error:
-                variants[owner] = error.with_traceback(None)
+                if floats := {x for x in self._changing if is_python_float(args[x])}:
+                    self._changing -= floats
+                    self._needed_floats += floats
+                else:
+                    variants[owner] = error.with_traceback(None)
 
     def _variants_for(self, args: Sequence[Any]) -> dict[int, Variant | Untraceable]:
-        shapes = tuple(map(_summary, args))
+        shapes = (*map(_summary, args), *(args[x].item() for x in self._needed_floats))
         if shapes not in self._variants and len(self._variants) >= _MOST_SHAPES:
-            reason = f"it has been called with over {_MOST_SHAPES} sets of shapes and numbers"
-            return {
-                self._owner(args): Untraceable(Fallback("the code", start_of(self._graph), reason))
-            }
+            cause = Fallback("the code", start_of(self._graph), _TOO_MANY)
+            return {self._owner(args): Untraceable(cause)}
         return self._variants.setdefault(shapes, {})
 
     def _owner(self, args: Sequence[Any]) -> int:
@@ -181,7 +186,9 @@ class _CompiledGraph:
     def _run_in_pytorch(
         self, error: Untraceable, args: Sequence[Any], listener: Listener | None
     ) -> Any:
-        self._report([error.cause if self._backend.strict else error.fallback], listener)
+        # After a router, the warning about it has said all that there is to say.
+        if not (error.cause.reason == _TOO_MANY and listener and listener.fallbacks):
+            self._report([error.cause if self._backend.strict else error.fallback], listener)
         return self._graph(*args)
 
     def _report(self, own: list[Fallback], listener: Listener | None) -> None:

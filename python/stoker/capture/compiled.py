@@ -9,6 +9,7 @@ import torch._dynamo
 from torch import nn
 
 from stoker.capture.backend import (
+    DYNAMO_SETTINGS,
     STRICT_FIX,
     Backend,
     Listener,
@@ -53,8 +54,7 @@ def _compiled_call(model: Callable[..., Any], backend: Backend) -> Callable[...,
         if torch.compiler.is_compiling():  # as a part of a larger compiled model
             return model(*args, **kwargs)
         listener = Listener()
-        # Dynamo would cut the graph at each of DistributedDataParallel's buckets.
-        with listening(listener), torch._dynamo.config.patch(optimize_ddp=False):
+        with listening(listener), torch._dynamo.config.patch(DYNAMO_SETTINGS):
             try:
                 results = compiled(*args, **kwargs)
             except torch._dynamo.exc.Unsupported as error:

@@ -15,7 +15,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from stoker.capture.aliases import Aliases
 from stoker.capture.decompositions import DECOMPOSITIONS
 from stoker.capture.fallbacks import Fallback, Untraceable
-from stoker.capture.program import Modes, Place, Program, Unsupported, Value, found_in, replaced
+from stoker.capture.program import (
+    Modes,
+    Place,
+    Program,
+    Unsupported,
+    Value,
+    found_in,
+    in_order,
+    replaced,
+)
 from stoker.capture.rules import MOVES, VIEWS, has_rule
 from stoker.capture.shapes import shares_memory
 from stoker.capture.spellings import is_flash_attention
@@ -116,6 +125,19 @@ def _keep_as_view(value: Value) -> bool:
     return is_view
 
 
+def is_python_float(arg: Any) -> bool:
+    """Dynamo passes a float that has changed in this form."""
+    return isinstance(arg, Tensor) and arg.dtype == torch.float64 and not arg.dim() and arg.is_cpu
+
+
+def _numbers_from(number: fx.Node) -> list[fx.Node]:
+    """The nodes that are computed from a Python number, and are not tensors."""
+    return in_order(
+        [number],
+        lambda node: [x for x in node.users if not isinstance(x.meta.get("example_value"), Tensor)],
+    )
+
+
 def is_attribute(placeholder: fx.Node) -> bool:
     """Whether Dynamo found the argument in a module or a global. Only speed depends on it."""
     return re.search(r"^(g_|l_self_)|_(buffers|modules)_", placeholder.name.lower()) is not None
@@ -164,6 +186,10 @@ class _Tracer(TorchDispatchMode):
         target = node.target
         if name in _AUTOGRAD_CALLS:
             raise Unsupported("it works on autograd's own graph")
+        if name == "item" and is_python_float(args[0]) and self.aliases.read(args[0]).known is None:
+            if any(user.op == "output" for user in _numbers_from(node)):
+                raise Unsupported("it returns a number that changes")
+            target = Tensor.float  # which promotes others' types as a Python float does
         if node.op == "call_module":
             return self._opaque(graph.get_submodule(str(target)), args, kwargs)
         if isinstance(target, str):
@@ -250,7 +276,8 @@ class _Tracer(TorchDispatchMode):
             return self._change_in_place(func, name, args, kwargs)
         if name in _SAME_AS and func is not aten.view.dtype:
             func = _SAME_AS[name]
-            kwargs.pop("memory_format", None)
+            if name == "empty" and kwargs.pop("memory_format", None) == torch.channels_last:
+                raise Unsupported("it depends on how a tensor lies in memory")
 
         results = self._record(func, args, kwargs)
         op = self.program.ops[-1]

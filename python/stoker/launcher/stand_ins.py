@@ -116,12 +116,11 @@ def _change_compile(precision: str, torch: Any) -> None:
         is_model = isinstance(owner, torch.nn.Module) or getattr(model, "__name__", "") == "forward"
         if not is_model or callable(options.get("backend")) or options.get("backend") == "stoker":
             return real(model, **options)
-        backend = importlib.import_module("stoker.capture.backend").Backend(precision)
-        # Dynamo would cut the graph at each of DistributedDataParallel's buckets.
-        torch._dynamo.config.optimize_ddp = False
+        ours = importlib.import_module("stoker.capture.backend")
+        torch._dynamo.config.load_config(ours.DYNAMO_SETTINGS)
         kept = {
             name: options[name] for name in ("fullgraph", "dynamic", "disable") if name in options
         }
-        return real(model, backend=backend, **kept)
+        return real(model, backend=ours.Backend(precision), **kept)
 
     torch.compile = compile
