@@ -270,11 +270,13 @@ std::optional<RowPlan> plan_rows(const Body& body) {
   const bool scatters = body.find(Sink::Kind::scatter) != nullptr;
   const int64_t transposed = std::ranges::count_if(body.sinks, is_transposed_cast);
   const int64_t totals = std::ranges::count(body.sinks, Sink::Kind::total, &Sink::kind);
-  // Short runs keep the rows in flight close together, which DRAM serves faster.
+  // Short runs keep the rows in flight close together, which DRAM serves faster. Totals and FP8
+  // maxima cost something for each block, so they want long ones.
+  const bool ends_in_sums = totals > 0 || body.find(Sink::Kind::cast) != nullptr;
   plan.run = scatters              ? kScatterChunkRows
              : transposed > 0      ? kStripRows
              : plan.across < kWarp ? 8
-             : totals > 0          ? 16
+             : ends_in_sums        ? 16
                                    : 4;
   plan.strips = ceil_div(body.rows, plan.down * plan.run);
   plan.most_blocks_down = std::min(

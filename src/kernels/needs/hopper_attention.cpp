@@ -66,7 +66,8 @@ BackwardLayout backward_layout(const AttentionShape& shape) {
   const double wanted = 1.4 * steps_between_starts * kBlocks / steps;
   // More lanes wait less and crowd L2 more. Rounding down wins, except where there are very few.
   const int rounded = wanted < 4 ? std::lround(wanted) : std::bit_floor<unsigned>(wanted);
-  plan.lanes = std::clamp(rounded, 1, plan.units);
+  plan.lanes = std::clamp(getenv("X_LANES") ? atoi(getenv("X_LANES")) : std::min(rounded, 16), 1,
+                          plan.units);
   plan.slots = std::min<int64_t>(
       plan.units, plan.lanes * (1 + ceil_div(kBlocks, int64_t{plan.lanes} * plan.key_tiles)));
   plan.tickets = (ceil_div(plan.units, plan.lanes) + 1) * plan.key_tiles * plan.lanes;

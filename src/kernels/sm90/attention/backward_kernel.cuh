@@ -5,7 +5,8 @@
 
 // Attention's backward pass. A persistent block takes tiles of 128 keys, and each step meets one
 // tile of queries: 128 at head size 64, and otherwise 64. backward_plan.cuh gives the order.
-//   warpgroup 0:      one warp draws tiles and loads them with TMA; two carry dQ to global memory
+//   warpgroup 0:      one warp draws tiles and loads them with TMA; two carry dQ to global memory,
+//                     and one tells other blocks when that has arrived
 //   warpgroup 1:      dQ, from the scores' gradients in shared memory
 //   warpgroups 2, 3:  64 keys each: scores, their gradients, and dK and dV, which stay in registers
 //                     through all the heads of a group
@@ -53,8 +54,11 @@ __device__ __forceinline__ void load_tiles(const BackwardArguments& args,
       if (elect_one()) {
         const uint32_t full = shared.query_handover[stage.slot].full();
         mbarrier_arrive_expect(full, 2 * Storage::kQueryBytes + sizeof(Statistics));
-        load_tile<kRows, kHeadSize>(shared_offset(shared.q[stage.slot]), args.q, full, at);
-        load_tile<kRows, kHeadSize>(shared_offset(shared.d_out[stage.slot]), args.d_out, full, at);
+        // On the diagonal, no later block reads these queries.
+        const Eviction hint = query < keys.position + kKeyTile ? Eviction::first : Eviction::normal;
+        load_tile<kRows, kHeadSize>(shared_offset(shared.q[stage.slot]), args.q, full, at, hint);
+        load_tile<kRows, kHeadSize>(shared_offset(shared.d_out[stage.slot]), args.d_out, full, at,
+                                    hint);
         load_item<sizeof(Statistics)>(shared_offset(&shared.statistics[stage.slot]),
                                       args.statistics, full, index);
       }
@@ -95,6 +99,7 @@ __device__ __forceinline__ void run_backward(const BackwardArguments& args) {
       shared.d_q_handover[i].init(4, 1);
     }
     mbarrier_init(shared_offset(&shared.v_full), 1);
+    shared.mailbox.init();
     fence_mbarrier_init();
   }
   __syncthreads();
@@ -106,6 +111,8 @@ __device__ __forceinline__ void run_backward(const BackwardArguments& args) {
       load_tiles<kHeadSize, Ending>(args, shared);
     } else if (warp <= kHalves) {
       carry_query_gradients<kHeadSize, Ending>(args, shared, warp - 1);
+    } else {
+      shared.mailbox.deliver(args.turns);
     }
   } else if (warp < 8) {
     shrink_registers<64>();

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/arithmetic.h"
-#include "kernels/sm90/attention/tiles.cuh"
+#include "kernels/sm90/attention/backward_turns.cuh"
 
 // How the backward pass divides and orders its work.
 //
@@ -121,6 +121,7 @@ struct BackwardStorage {
   Handover d_scores_handover[2];
   Handover d_q_handover[kHalves];
   uint64_t v_full;
+  TurnMailbox mailbox;
 
   // Where a key warp stages its dK and dV: its eighth of the stage of the tile's last step.
   __device__ unsigned char* staging(uint32_t stage, int warp) {

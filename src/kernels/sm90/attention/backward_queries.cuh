@@ -110,28 +110,20 @@ __device__ __forceinline__ void compute_query_gradients(const BackwardArguments&
   });
 }
 
-__device__ __forceinline__ int load_acquire(const int* counter) {
-  int value;
-  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
-  return value;
+// Drops a sum that has been read from L2, which would otherwise write it to DRAM.
+__device__ __forceinline__ void discard_sum(float* sum) {
+  constexpr int kLineValues = 32;
+#pragma unroll
+  for (int i = 0; i < kHalfValues; i += kLineValues * kWarpThreads) {
+    asm volatile("discard.global.L2 [%0], 128;" ::"l"(sum + i + kLineValues * fresh_lane_index())
+                 : "memory");
+  }
+  __syncwarp();
 }
 
-// Gives the turn away once this thread's additions have reached the sum.
-__device__ __forceinline__ void give_turn_after_writing(int* counter, int turn) {
-  tma_wait_written();
-  fence_async_global();
-  asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(counter), "r"(turn) : "memory");
-}
-
-// A sum that has arrived in shared memory is safe from later writes, so this needs no fence.
-__device__ __forceinline__ void give_turn_after_reading(int* counter, int turn) {
-  asm volatile("st.relaxed.gpu.global.s32 [%0], %1;" ::"l"(counter), "r"(turn) : "memory");
-}
-
-// One thread moves one half of every step's dQ between shared and global memory. Taking a turn,
-// adding and giving the turn away are three trips to L2, which in a row take longer than a step.
-// So a step looks for its turn while the last step's addition is on its way, and the buffer is
-// filled again while that step's turn is given away.
+// One thread moves one half of every step's dQ between shared and global memory. Taking a turn
+// and adding are a trip to L2 each, so a step looks for its turn while the last step's addition is
+// on its way.
 template <int kHeadSize, typename Ending>
 __device__ __forceinline__ void carry_query_gradients(const BackwardArguments& args,
                                                       BackwardStorage<kHeadSize>& shared,
@@ -157,8 +149,8 @@ __device__ __forceinline__ void carry_query_gradients(const BackwardArguments& a
       const int index =
           ((slot * plan.sizes.group + head) * plan.query_tiles + query / kRows) * kHalves + half;
       float* sum = args.sums + int64_t{index} * kHalfValues;
+      const bool reads_sum = contribution.last && !contribution.first;
       if (elect_one()) {
-        const bool reads_sum = contribution.last && !contribution.first;
         const auto take_turn = [&] {
           fence_async_global();
           if (!reads_sum) return;
@@ -169,7 +161,11 @@ __device__ __forceinline__ void carry_query_gradients(const BackwardArguments& a
         tma_wait_read();
         if (!reads_sum) mbarrier_arrive(handover.empty());
         if (has_turn) take_turn();
-        if (owed_turn != 0) give_turn_after_writing(args.turns + owed_index, owed_turn);
+        if (owed_turn != 0) {
+          tma_wait_written();
+          fence_async_global();
+          shared.mailbox.post(owed_index, owed_turn);
+        }
         if (!has_turn) {
           while (load_acquire(args.turns + index) != turn) {
           }
@@ -177,8 +173,6 @@ __device__ __forceinline__ void carry_query_gradients(const BackwardArguments& a
         }
         mbarrier_wait(handover.full(), parity);
         if (contribution.last) {
-          // The sum has been read, so the slot's next unit may overwrite it.
-          if (reads_sum) give_turn_after_reading(args.turns + index, turn + 1);
           if constexpr (!Ending::kTakesQueries) {
 #pragma unroll 1
             for (int warp = 0; warp < 4; ++warp) {
@@ -194,11 +188,16 @@ __device__ __forceinline__ void carry_query_gradients(const BackwardArguments& a
         }
       }
       __syncwarp();
+      if (reads_sum) {  // the slot's next unit may now overwrite it
+        discard_sum(sum);
+        if (elect_one()) shared.mailbox.post(index, turn + 1);
+      }
       owed_turn = contribution.last ? 0 : turn + 1;
       owed_index = index;
       parity ^= 1;
     });
   });
+  if (elect_one()) shared.mailbox.stop_posting();
   tma_wait_read();
 }
 
