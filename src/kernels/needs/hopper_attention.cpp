@@ -58,7 +58,8 @@ BackwardLayout backward_layout(const AttentionShape& shape) {
   plan.key_tiles = ceil_div(plan.sizes.length, kKeyTile);
   plan.units = plan.sizes.batch * plan.sizes.kv_heads;
   // With a narrow window, neighbouring tiles share queries only if they go head by head.
-  plan.inner_heads = plan.sizes.window < plan.sizes.length / 4 ? 1 : plan.sizes.group;
+  const bool is_narrow = plan.sizes.window < plan.sizes.length / 4;
+  plan.inner_heads = is_narrow ? 1 : plan.sizes.group;
 
   const double reach =
       plan.sizes.window * (1 - 0.5 * plan.sizes.window / plan.sizes.length) + 0.5 * kKeyTile;
@@ -66,8 +67,9 @@ BackwardLayout backward_layout(const AttentionShape& shape) {
   const double wanted = 1.4 * steps_between_starts * kBlocks / steps;
   // More lanes wait less and crowd L2 more. Rounding down wins, except where there are very few.
   const int rounded = wanted < 4 ? std::lround(wanted) : std::bit_floor<unsigned>(wanted);
-  plan.lanes = std::clamp(getenv("X_LANES") ? atoi(getenv("X_LANES")) : std::min(rounded, 16), 1,
-                          plan.units);
+  // A narrow window staggers a unit's tiles by itself.
+  constexpr int kMostNarrowLanes = 32;
+  plan.lanes = std::clamp(is_narrow ? std::min(rounded, kMostNarrowLanes) : rounded, 1, plan.units);
   plan.slots = std::min<int64_t>(
       plan.units, plan.lanes * (1 + ceil_div(kBlocks, int64_t{plan.lanes} * plan.key_tiles)));
   plan.tickets = (ceil_div(plan.units, plan.lanes) + 1) * plan.key_tiles * plan.lanes;
