@@ -46,54 +46,61 @@ int64_t memory_bytes(const ConfigDefaults& known, const TrainConfig& train) {
   return std::min(all, static_cast<int64_t>(train.memory_gib * kGiB));
 }
 
-// The largest that the budget can train, whose state leaves half of the memory free, and that has
-// no more than two weights for each token of the data.
-Size size_for(const Settings& settings, const ConfigDefaults& known, const TrainConfig& train) {
-  constexpr int64_t kBytesPerWeight = 24;  // with the embeddings' share
+// The largest that the budget can train, whose state takes at most a third of the memory, and that
+// has no more than two weights for each token of the data.
+Size size_for(const Settings& settings, const ConfigDefaults& known, const Config& config) {
+  constexpr int64_t kBytesPerWeight = 18;
   Size chosen = kSizes[0];
   for (const Size& size : kSizes) {
-    if (tokens_read(size, settings, known, train) >= size.seconds * size.tokens_per_second() &&
-        kBytesPerWeight * size.weights() <= memory_bytes(known, train) / 2 &&
+    const int64_t embeddings = (size.layers / 2 + 4) * config.model.vocab * size.width;
+    if (tokens_read(size, settings, known, config.train) >=
+            size.seconds * size.tokens_per_second() &&
+        kBytesPerWeight * (size.weights() + embeddings) <= memory_bytes(known, config.train) / 3 &&
         (known.data_tokens == 0 || size.weights() <= 2 * known.data_tokens)) {
       chosen = size;
     }
   }
+  if (settings.has("train.batch_tokens")) chosen.batch_tokens = config.train.batch_tokens;
   return chosen;
 }
 
-// Tables learn by heart what they see twice, so a run that goes round its data has none.
-int64_t ngram_rows(const Config& config, const ConfigDefaults& known, double tokens) {
-  constexpr double kMostEpochs = 1.5, kTokensPerRow = 192;
-  constexpr int64_t kBytesPerWeight = 10, kMostRows = int64_t{1} << 20;
-  if (known.data_tokens > 0 && tokens > kMostEpochs * static_cast<double>(known.data_tokens))
-    return 0;
+// The tables and their gradients get a third of the memory too. They learn by heart what they see
+// twice, so a run that goes round its data has none.
+int64_t ngram_rows(const Config& config, const ConfigDefaults& known, int64_t batch_tokens,
+                   double tokens) {
+  constexpr double kMostEpochs = 1.5, kTokensPerRow = 110, kMostRows = 1 << 20;
+  constexpr int64_t kBytesPerWeight = 10, kBytesPerGradient = 4;
   const ModelConfig& model = config.model;
   int64_t tables = std::ssize(model.input_ngrams) - std::ranges::count(model.input_ngrams, '0');
   for (int64_t layer = 0; layer < model.layers; ++layer) {
     tables += model.value_ngrams[layer % model.value_ngrams.size()] != '0' ? 1 : 0;
   }
-  if (tables == 0) return 0;
-  const int64_t room =
-      memory_bytes(known, config.train) / 3 / (kBytesPerWeight * tables * model.width);
-  const auto rows = static_cast<int64_t>(std::min<double>(tokens / kTokensPerRow, kMostRows));
-  return static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(std::min(rows, room))));
+  const bool repeats =
+      known.data_tokens > 0 && tokens > kMostEpochs * static_cast<double>(known.data_tokens);
+  if (tables == 0 || repeats) return 0;
+
+  const int64_t column_bytes = memory_bytes(known, config.train) / 3 / (tables * model.width);
+  const int64_t room = (column_bytes - kBytesPerGradient * batch_tokens) / kBytesPerWeight;
+  const int64_t rows =
+      std::min(room, static_cast<int64_t>(std::min(tokens / kTokensPerRow, kMostRows)));
+  return rows > 0 ? static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(rows))) : 0;
 }
 
 void derive_shape(const Settings& settings, const ConfigDefaults& known, Config& config) {
-  Size size = size_for(settings, known, config.train);
+  Size size = size_for(settings, known, config);
   ModelConfig& model = config.model;
   if (!settings.has("model.layers")) model.layers = size.layers;
   if (!settings.has("model.width")) model.width = size.width;
   size.layers = model.layers;
   size.width = model.width;
   if (!settings.has("model.ngram_rows")) {
-    model.ngram_rows = ngram_rows(config, known, tokens_read(size, settings, known, config.train));
+    model.ngram_rows = ngram_rows(config, known, size.batch_tokens,
+                                  tokens_read(size, settings, known, config.train));
   }
 }
 
 void derive_recipe(const Settings& settings, const ConfigDefaults& known, Config& config) {
-  if (settings.has("train.batch_tokens")) return;
-  config.train.batch_tokens = size_for(settings, known, config.train).batch_tokens;
+  config.train.batch_tokens = size_for(settings, known, config).batch_tokens;
 }
 
 }  // namespace
@@ -102,9 +109,8 @@ Preset frontier_preset(Preset autoresearch) {
   Config& config = autoresearch.config;
   ModelConfig& model = config.model;
   model.family = Family::frontier;
-  model.window = 256;
+  model.window = 128;
   model.rotary_base = 1e6;
-  model.input_ngrams = "0";
   model.value_ngrams = "2030";
   model.match = 32;
   model.near_match = 2;
@@ -119,8 +125,12 @@ Preset frontier_preset(Preset autoresearch) {
   optim.warmdown = 0.65;
   optim.muon_warmdown = 0.95;
   optim.final_lr_share = 0.05;
+  optim.muon_beta2 = 0.9;
+  optim.muon_balance_rows = optim.muon_fixed_norm = true;
+  optim.table_lr = 0.2;
 
   config.train.warmup = 0.05;
+  config.checkpoint.every_seconds = 600;  // copying the tables to the host is on the clock
   return {.config = config, .derive_shape = derive_shape, .derive_recipe = derive_recipe};
 }
 

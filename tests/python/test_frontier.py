@@ -47,6 +47,17 @@ def test_a_slower_or_smaller_card_gets_less(sized):
     assert sized("train.memory_gib=1")["weights"] < whole["weights"]
 
 
+@pytest.mark.parametrize(("gpu", "budget"), [("h100", "1d"), ("l4", "1h"), ("rtx 3090", "5m")])
+def test_the_choice_fits_the_card_without_recomputing(stoker, gpu, budget):
+    result = stoker(
+        "plan", "frontier", "--gpu", gpu, "--json", f"train.seconds={budget}", status=None
+    )
+    if "a build with CUDA" in result.stderr or "this build" in result.stderr:
+        pytest.skip("this build cannot plan for that card")
+    plan = json.loads(result.stdout)
+    assert (plan["fits"], plan["recompute"]) == (True, "none")
+
+
 def test_data_that_is_read_many_times_gets_a_small_model_and_no_tables(sized, byte_shards):
     on_little = sized("--data", byte_shards)
     assert on_little["weights"] < sized()["weights"] / 50
