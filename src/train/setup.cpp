@@ -151,8 +151,7 @@ PlannedDevice::PlannedDevice(const Config& config, Purpose purpose, Ranks& ranks
   request.fp8 = use == Fp8Use::yes;
   ChosenKernels chosen =
       choose_kernels(*device, request,
-                     {.check = training && device->card() && config.train.check_kernels &&
-                               std::getenv("STOKER_TRY_CHECK") != nullptr,
+                     {.check = training && device->card() && config.train.check_kernels,
                       .time_fp8 = use == Fp8Use::if_faster},
                      ranks);
   target = chosen.target;
