@@ -18,7 +18,7 @@ namespace {
 
 // Sound kernels keep within the tolerance itself, and broken ones miss it by far.
 constexpr double kMargin = 3;
-constexpr int kJitters = 8;
+constexpr int kJitters = 16;
 constexpr int64_t kAmpleElements = 1 << 20;
 
 // Muon's iteration is slow on the CPU, and only a matrix of full rank averages out its rounding. So
