@@ -31,9 +31,10 @@ std::vector<Words> trials_for(const Json& gpu, size_t index) {
   std::vector<Words> trials;
   const auto add_step = [&](const char* preset, const std::string& precision, const char* kernels) {
     if (precision == "fp8" && gpu["fp8"] == false) return;
-    trials.push_back(step_trial(
-        preset, {"train.precision=" + precision, fmt::format("train.kernels={}", kernels),
-                 "train.batch_tokens=65536", fmt::format("train.device=cuda:{}", index)}));
+    trials.push_back(
+        step_trial(preset, {"train.precision=" + precision,
+                            fmt::format("train.kernels={}", kernels), "train.batch_tokens=65536",
+                            "train.memory_gib=16", fmt::format("train.device=cuda:{}", index)}));
   };
   for (const char* precision : {"bf16", "fp8"}) {
     for (const char* preset : {"autoresearch", "gpt2", "llama"})
