@@ -112,18 +112,25 @@ class Backward {
     return epochs_[id];
   }
 
-  // Where c * x * rsqrt(...) is kept for a heavy op anyway, x need not be: it is that over the
-  // scales. The constant c may be left out.
+  // Where c * x * rsqrt(...) is kept anyway, x need not be: it is that over the scales. The
+  // constant c may be left out.
   void find_normalised_inputs() {
+    const std::vector<std::vector<Id>> users = graph_.users();
+    const auto keeps_operands = [&](Id id) {
+      return graph_[id].op == Op::attention || (graph_[id].op == Op::matmul && !graph_[id].in_fp8);
+    };
+    const auto layer_of = [&](Id id) { return graph_[id].origin.layer; };
     for (Id id = 0; id < graph_.size(); ++id) {
-      const ir::Node& heavy = graph_[id];
-      if (heavy.op != Op::attention && (heavy.op != Op::matmul || heavy.in_fp8)) continue;
-      for (const Id operand : heavy.in) {
-        const auto [n, times] = without_constant(at(operand));
-        if (n.node().op == Op::mul && n.in(1).node().op == Op::rsqrt && n.in(1).cols() < n.cols() &&
-            n.in(0).shape() == n.shape()) {
-          normalised_[n.in(0).id] = {at(operand), n.in(1), times};
-        }
+      const auto [n, times] = without_constant(at(id));
+      if (n.node().op != Op::mul || n.in(1).node().op != Op::rsqrt || n.in(1).cols() >= n.cols() ||
+          n.in(0).shape() != n.shape() || users[id].empty()) {
+        continue;
+      }
+      // Each layer that reads it would otherwise normalise a stored x again.
+      const bool serves_layers = ir::is_scalar(n.in(0).node().op) && layer_of(id) < 0 &&
+                                 layer_of(users[id].front()) != layer_of(users[id].back());
+      if (serves_layers || std::ranges::any_of(users[id], keeps_operands)) {
+        normalised_[n.in(0).id] = {at(id), n.in(1), times};
       }
     }
   }

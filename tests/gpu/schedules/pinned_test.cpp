@@ -25,8 +25,6 @@ TEST_P(H100Schedule, IsThePinnedOne) {
 
 INSTANTIATE_TEST_SUITE_P(Presets, H100Schedule, ::testing::ValuesIn(kPresets),
                          ::testing::PrintToStringParamName());
-INSTANTIATE_TEST_SUITE_P(Frontier, H100Schedule, ::testing::Values(Preset{"frontier", "fp8", 64}),
-                         ::testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(Nanochat, H100Schedule,
                          ::testing::Values(Preset{"nanochat", "bf16", 64, kDepth12}),
                          ::testing::PrintToStringParamName());

@@ -26,14 +26,15 @@ inline void PrintTo(const Preset& preset, std::ostream* out) { *out << preset.na
 
 inline const Arguments kDepth12 = {"model.layers=12", "model.width=768"};
 
-// The steps of docs/performance.md.
+// The steps of docs/performance.md, and the other presets for GPUs.
 inline const std::vector<Preset> kPresets = {{"autoresearch", "bf16", 128},
                                              {"autoresearch", "fp8", 128},
                                              {"gpt2", "bf16", 64},
                                              {"gpt2", "fp8", 64},
                                              {"llama", "bf16", 16},
                                              {"llama", "fp8", 16},
-                                             {"nanochat", "fp8", 64, kDepth12}};
+                                             {"nanochat", "fp8", 64, kDepth12},
+                                             {"frontier", "fp8", 64}};
 
 // With no limit on memory.
 struct Planned {
