@@ -52,14 +52,19 @@ def test_wrong_arguments_are_named():
 
 def test_several_shapes_with_and_without_gradients():
     compiled, eager = pair(Plain, strict=True)
-    for shape in [(3, 12), (1, 5), (2, 7), (3, 12), (4, WIDTH)]:
-        assert_same_step(compiled, eager, data=batch(*shape))
     data = batch()
     for without_gradients in (torch.no_grad, torch.inference_mode):
         with without_gradients():
             loss = compiled(*data)
             torch.testing.assert_close(loss, eager(*data))
         assert not loss.requires_grad
+    for shape in [(3, 12), (2, 7), (3, 12), (4, WIDTH)]:
+        assert_same_step(compiled, eager, data=batch(*shape))
+
+
+@pytest.mark.parametrize("shape", [(1, 5), (3, 1)])
+def test_one_sequence_or_one_token(shape):
+    assert_same_step(*pair(Plain, strict=True), data=batch(*shape))
 
 
 def test_gradients_add_up_over_live_passes_and_past_frozen_and_tied_weights():
@@ -112,6 +117,20 @@ def test_dropout_draws_anew_follows_the_seed_and_stops_in_evaluation():
     torch.manual_seed(1)
     assert torch.equal(compiled(*data), first)
     assert torch.equal(compiled.eval()(*data), whole)
+
+
+def test_other_noise_has_its_distribution():
+    class Noisy(Plain):
+        def forward(self, tokens, targets):
+            e = self.embed(tokens)
+            kept = torch.rand(len(e), 1, 1) < 0.5
+            coins = torch.empty_like(e).bernoulli_(0.2)
+            return torch.randn_like(e), torch.rand(e.shape), coins, (e - e + 1) * kept
+
+    normal, uniform, coins, kept = pair(Noisy, strict=True)[0](*batch(32, 16))
+    moments = [f(x).item() for x in (normal, uniform, coins) for f in (torch.mean, torch.var)]
+    assert moments == pytest.approx([0, 1, 1 / 2, 1 / 12, 0.2, 0.16], abs=0.03)
+    assert set(kept.mean((1, 2)).tolist()) == {0, 1}
 
 
 def test_autocast_gives_pytorchs_types():

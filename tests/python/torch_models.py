@@ -189,6 +189,26 @@ class InterleavedRotary(Plain):
 
 
 @idea
+class ComplexRotary(Plain):
+    def position(self, x):
+        turns = torch.complex(self.cos[: x.size(1)], self.sin[: x.size(1)])
+        pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+        return torch.view_as_real(pairs * turns).flatten(3).type_as(x)
+
+
+@idea
+class FilledInPlace(Plain):
+    def embed(self, tokens):
+        e, positions = super().embed(tokens), torch.arange(tokens.size(1), device=tokens.device)
+        mixed, swapped = torch.zeros_like(e), torch.empty_like(e)
+        mixed[:, 1:] = e[:, :-1]
+        swapped[..., ::2], swapped[..., 1::2] = e[..., 1::2], -e[..., ::2]
+        starts = torch.where(tokens % 5 == 0, positions, 0).cummax(1).values
+        pairs = e.unflatten(1, (-1, 2)).mean(2).repeat_interleave(2, 1)
+        return mixed + swapped + pairs + self.embedding(positions - starts)
+
+
+@idea
 class NormBeforePartialRotary(Plain):
     def position(self, x):
         a, b, still = rms(x).split([HEAD_SIZE // 4, HEAD_SIZE // 4, HEAD_SIZE // 2], -1)
@@ -299,7 +319,7 @@ class DynamicTanh(Plain):
         return {"slope": vector(), "gain": vector(WIDTH), "bias": vector(WIDTH)}
 
     def norm(self, x):
-        return torch.addcmul(self.bias, self.gain, torch.tanh(self.slope * x))
+        return torch.addcmul(self.bias, self.gain, torch.tanh(self.slope * x * torch.tensor(0.7)))
 
 
 @idea
@@ -450,6 +470,16 @@ class EntropyBonus(Plain):
         weights = torch.linspace(0.5, 2, VOCAB, device=logs.device)
         loss = F.nll_loss(logs, targets.flatten().clamp(min=0), weights, ignore_index=0)
         return loss + 0.1 * (logs.exp() * logs).sum(-1).mean()
+
+
+@idea
+class LossByIndexing(Plain):
+    def loss(self, logits, targets):
+        logs, ids = logits.flatten(0, 1).log_softmax(-1), targets.flatten()
+        shares = torch.full_like(logs, 0.002).scatter_(-1, ids.clamp(min=0)[:, None], 0.9)
+        picked = logs[torch.arange(len(ids), device=ids.device), ids]
+        spread = logits.var((0, 1)).mean() + logits.norm(3, -1).mean()
+        return 0.1 * spread - picked.mean() - (shares * logs).sum(-1).mean()
 
 
 @idea

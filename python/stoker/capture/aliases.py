@@ -94,6 +94,16 @@ class Aliases:
             return call(aten.reshape.default, new, base.shape)
         if op.name in ("transpose", "t"):
             return call(op.target, new, *op.args[1:])
+        if op.name == "slice" and (given := op.arguments())["step"] > 1:
+            dim, size = given["dim"], base.shape[given["dim"]]
+            order = list(range(size))
+            order[given["start"] : given["end"] : given["step"]] = range(
+                size, size + new.shape[dim]
+            )
+            picks = self._program.constant(torch.tensor(order, device=base.meta.device))
+            return call(
+                aten.index_select.default, call(aten.cat.default, [base, new], dim), dim, picks
+            )
         dim, first = _range_of(op, view, base)
         if op.name == "select":
             new = call(aten.unsqueeze.default, new, dim)
@@ -107,7 +117,7 @@ def _range_of(op: Op, view: Value, base: Value) -> tuple[int, int]:
     given = op.arguments() if op.is_aten else {}
     if op.name == "select":
         return given["dim"] % len(base.shape), given["index"] % base.shape[given["dim"]]
-    if op.name == "slice" and given["step"] == 1:
+    if op.name == "slice":
         return given["dim"], range(base.shape[given["dim"]])[given["start"] :].start
     if op.name in ("split", "chunk", "split_with_sizes"):
         earlier = op.results[: op.results.index(view)]

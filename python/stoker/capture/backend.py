@@ -117,6 +117,17 @@ def _summary(arg: Any) -> object:
     return arg if isinstance(arg, int | float) else None
 
 
+def _has_no_rows(arg: Any) -> bool:
+    return isinstance(arg, Tensor) and arg.dim() > 1 and not arg.numel()
+
+
+def _has_one_shape(placeholder: fx.Node) -> bool:
+    example = placeholder.meta.get("example_value")
+    return isinstance(example, Tensor) and all(
+        type(size) is int and size > 0 for size in (*example.shape, *example.stride())
+    )
+
+
 def _break_after(graph: fx.GraphModule) -> list[Fallback]:
     """Why Dynamo ended the graph, if the function went on."""
     why = getattr(graph, "compile_subgraph_reason", None)
@@ -138,6 +149,9 @@ class _CompiledGraph:
     def __init__(self, graph: fx.GraphModule, backend: Backend) -> None:
         self._graph, self._backend = graph, backend
         self._break = _break_after(graph)
+        nodes = graph.graph.find_nodes(op="placeholder")
+        # The card may be waiting for this call, so it looks only at what Dynamo has left open.
+        self._open = [number for number, node in enumerate(nodes) if not _has_one_shape(node)]
         self._variants: dict[object, dict[int, Variant | Untraceable]] = {}
         self._changing: set[int] = set()
         self._needed_floats: list[int] = []  # that some operator takes only as Python's numbers
@@ -145,7 +159,7 @@ class _CompiledGraph:
 
     def __call__(self, *args: Any) -> Any:
         listener = _listener.get()
-        if any(isinstance(arg, Tensor) and not arg.numel() and arg.dim() > 1 for arg in args):
+        if any(_has_no_rows(args[number]) for number in self._open):
             return self._graph(*args)  # such as an expert that got no tokens
         while True:
             variants, owner = self._variants_for(args), self._owner(args)
@@ -171,7 +185,10 @@ class _CompiledGraph:
                     variants[owner] = error.with_traceback(None)
 
     def _variants_for(self, args: Sequence[Any]) -> dict[int, Variant | Untraceable]:
-        shapes = (*map(_summary, args), *(args[x].item() for x in self._needed_floats))
+        shapes = (
+            *(_summary(args[x]) for x in self._open),
+            *(args[x].item() for x in self._needed_floats),
+        )
         if shapes not in self._variants and len(self._variants) >= _MOST_SHAPES:
             cause = Fallback("the code", start_of(self._graph), _TOO_MANY)
             return {self._owner(args): Untraceable(cause)}

@@ -55,7 +55,7 @@ def imported(value: Value, layout: Layout, device: torch.device) -> Sheet:
         and order == sorted(order)
         and (dtype, device) == (value.dtype, value.meta.device)
     ):
-        if len(np.unique(layout.rows)) != layout.rows.size:
+        if layout.has_repeats:
             raise Unsupported("it pairs each token with several others")
         matrix = placeholder(dtype, value.learns)
         count = layout.space.count if layout.space else 1

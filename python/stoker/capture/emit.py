@@ -76,6 +76,8 @@ def _node(graph: Graph, term: Term, operands: list[Expr]) -> Expr:
             return x.shift(detail)
         case "scan_sum", [x]:
             return x.running_sum()
+        case "scan_max", [x]:
+            return x.running_max()
         case "gather", [table, rows]:
             return table.gather(rows)
         case "matmul", [x, weight]:

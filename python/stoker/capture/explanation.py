@@ -42,9 +42,9 @@ class Explanation:
             alike[kernel.phase, _kind(kernel), " ".join(map(_short, _lines(kernel)))].append(kernel)
         regions = f"{self.regions} region{'s' * (self.regions != 1)}"
         rows = [f"{len(self.kernels)} launches in {regions}, {self.ms:.3f} ms", ""]
-        rows.append(f"{'phase':9}{'ms':>9}{'launches':>10}  {'kernel':24}lines")
+        rows.append(f"{'phase':9}{'ms':>9}{'launches':>10}  {'kernel':32}lines")
         for (phase, kind, lines), kernels in alike.items():
-            rows.append(f"{phase:9}{_ms(kernels):9.3f}{len(kernels):10}  {kind:24}{lines}")
+            rows.append(f"{phase:9}{_ms(kernels):9.3f}{len(kernels):10}  {kind:32}{lines}")
         rows += ["", f"{'ms':>9}  line"]
         for line, ms in self.ms_by_line().items():
             file, _, number = line.rpartition(":")

@@ -4,6 +4,7 @@ Work on tokens is lowered in order. Work on weights alone is lowered when someth
 because only that shows whether it is a row of gains, a matrix, or a table by position.
 """
 
+import contextlib
 import enum
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -58,8 +59,10 @@ class Lowering:
         for op in program.ops:
             if op not in live or all(result.is_weight for result in op.results):
                 continue
+            # Nothing is gained by taking over a view, or a number for each sequence.
+            few = max((space.batch for space in self._spaces), default=1)
             is_cheap = op.name in MOVES or all(
-                x.meta.numel() == 1 for x in op.operands + op.results
+                x.meta.numel() <= few for x in op.operands + op.results
             )
             if is_cheap and not self._reads_lowered(op):
                 continue
@@ -134,6 +137,13 @@ class Lowering:
             )
         return self.computed.get(value) or self._guessed[value]
 
+    def layout_like(self, value: Value) -> Layout:
+        """For a tensor that is made from nothing, if it has the shape of some tokens."""
+        for space in self._spaces:
+            if dims := _dims_of(space, value.shape):
+                return Layout(space, counted(only(value.shape, dims)))
+        raise Unsupported("its result does not have a row for each token")
+
     def assume(self, value: Value, sheet: Sheet) -> None:
         self._guessed[value] = sheet
         if sheet.space and sheet.space not in self._spaces:
@@ -143,10 +153,8 @@ class Lowering:
         """A guess. A wrong one only leaves more to PyTorch."""
         shape = value.shape[: len(value.shape) - (channels or 0)]
         for space in self._spaces:
-            for dims in ([0, 1], [0, 2], [0]):
-                sizes = [shape[dim] for dim in dims if dim < len(shape)]
-                if sizes == ([space.count] if dims == [0] else [space.batch, space.length]):
-                    return dims
+            if dims := _dims_of(space, shape):
+                return dims
         if channels is None and value.dtype.is_floating_point and len(shape) > 1:
             shape = shape[:-1]
         return list(range(min(len(shape), 2)))
@@ -189,9 +197,10 @@ class Lowering:
         if value in self.computed:
             return self.computed[value].with_rank(rank)
         if value.known is not None:
-            return self._known_beside(value, layout)
+            with contextlib.suppress(Unsupported):  # it may differ from sequence to sequence
+                return self._known_beside(value, layout)
         token_dims = set(varying(layout.rows.shape))
-        if value.is_weight:
+        if value.is_weight and value.known is None:
             spans = [
                 dim + rank - len(value.shape) for dim in varying(unbroadcast(value.meta).shape)
             ]
@@ -294,6 +303,14 @@ class Lowering:
         table = self._imported(value, _weight_rows(layout.rows.shape))
         rows = terms.gather(table.sources[0], terms.position(layout.space))
         return layout.sheet(rows, shape, table.cols.shape)
+
+
+def _dims_of(space: Space, shape: Shape) -> list[int]:
+    for dims in ([0, 1], [0, 2], [0]):
+        sizes = [shape[dim] for dim in dims if dim < len(shape)]
+        if sizes == ([space.count] if dims == [0] else [space.batch, space.length]):
+            return dims
+    return []
 
 
 def _one_row(rank: int) -> Layout:

@@ -15,6 +15,7 @@ from stoker.capture.fallbacks import Fallback, Untraceable
 from stoker.capture.lowering import Lowering
 from stoker.capture.masks import Keys
 from stoker.capture.program import Op, Program, Value, found_in, replaced
+from stoker.capture.rules import VIEWS
 from stoker.capture.spellings import Attention
 from stoker.errors import InputError
 from stoker.region import Region
@@ -111,6 +112,12 @@ class Plan:
             elif step.name == BORDER:
                 with torch.set_grad_enabled(step.results[0].learns):
                     results = (step.target(tensors[step.args[0]]),)
+            elif (
+                step.name in VIEWS and step.is_aten
+            ):  # autocast has no say in these, and takes long to enter
+                with torch.set_grad_enabled(step.modes.has_gradients):
+                    views = step.target(tensors[step.args[0]], *step.args[1:], **step.kwargs)
+                results = (views,) if isinstance(views, Tensor) else tuple(views)
             else:
                 if step in self._effects:
                     check()

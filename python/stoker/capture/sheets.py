@@ -146,9 +146,12 @@ class Layout:
             for sheet in sheets
             if sheet.space == space and len(sheet.sources) == 1 and sheet.rows.shape == shape
         ]
-        if own:  # The latest rows, so that the other operands are shifted from the past.
-            return max(own, key=lambda layout: (layout.is_plain, layout.rows.min()))
+        if distinct := [layout for layout in own if not layout.has_repeats]:
+            # The latest rows, so that the other operands are shifted from the past.
+            return max(distinct, key=lambda layout: (layout.is_plain, layout.rows.min()))
         assert space is not None
+        if own and not (space.is_tokens and math.prod(shape) == space.count):
+            return own[0]
         return Layout.from_start(space, shape)
 
     @staticmethod
@@ -168,6 +171,10 @@ class Layout:
         """Whether the tensor has every row once, in order."""
         count = self.space.count if self.space else 1
         return self.rows.size == count and bool((self.rows.ravel() == np.arange(count)).all())
+
+    @cached_property
+    def has_repeats(self) -> bool:
+        return not self.is_plain and len(np.unique(self.rows)) < self.rows.size
 
     @cached_property
     def covered(self) -> Term | None:

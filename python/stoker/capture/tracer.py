@@ -143,6 +143,12 @@ def is_attribute(placeholder: fx.Node) -> bool:
     return re.search(r"^(g_|l_self_)|_(buffers|modules)_", placeholder.name.lower()) is not None
 
 
+def _out_of_place(func: OpOverload, name: str) -> Any:
+    if func is aten.bernoulli_.float:
+        return aten.bernoulli.p
+    return getattr(getattr(aten, name, None), func._overloadname, None)
+
+
 class _Tracer(TorchDispatchMode):
     """Sees operators above their decompositions, and above autocast, which each op remembers."""
 
@@ -151,6 +157,7 @@ class _Tracer(TorchDispatchMode):
         self.program = program
         self.aliases = Aliases(program)
         self._modes = Modes()
+        self._start = 0  # the first of the operators of the current call
 
     def modes_now(self, place: Place) -> Modes:
         kind = self.program.device.type
@@ -198,7 +205,7 @@ class _Tracer(TorchDispatchMode):
             return self._run_higher_order(target, name, args, kwargs)
         if name in ("_enter_autocast", "_exit_autocast") or name.startswith("set_autocast"):
             return target(*args, **kwargs)
-        recorded = len(self.program.ops)
+        self._start = len(self.program.ops)
         try:
             with (
                 torch.autocast(self._modes.device_type, enabled=False),
@@ -207,7 +214,7 @@ class _Tracer(TorchDispatchMode):
             ):
                 return target(*args, **kwargs)
         except _HasOwnGradient:
-            del self.program.ops[recorded:]
+            del self.program.ops[self._start :]
             return self._opaque(target, args, kwargs)
 
     def _run_higher_order(self, target: Any, name: str, args: Any, kwargs: Any) -> Any:
@@ -272,6 +279,9 @@ class _Tracer(TorchDispatchMode):
             return func(known)
         if name.startswith("as_strided"):
             raise Unsupported("it depends on how a tensor lies in memory")
+        if name == "detach" and self._is_new_and_own(args[0]):
+            # A factory detaches what it has just made, and nothing else holds that.
+            return self.aliases.hand_out(self._call(func, args, kwargs), [])
         if func._schema.is_mutable:
             return self._change_in_place(func, name, args, kwargs)
         if name in _SAME_AS and func is not aten.view.dtype:
@@ -288,6 +298,10 @@ class _Tracer(TorchDispatchMode):
         elif op.is_aten and (name in DECOMPOSITIONS or not has_rule(op)):
             return self._decomposed(func, args, kwargs, results)
         return results
+
+    def _is_new_and_own(self, tensor: Tensor) -> bool:
+        op = self.aliases.read(tensor).op
+        return op is not None and op.name not in VIEWS and op in self.program.ops[self._start :]
 
     def _decomposed(self, func: OpOverload, args: Any, kwargs: Any, whole: Any) -> Any:
         """The operator's parts, if each of those has a rule. Otherwise it stays whole."""
@@ -314,16 +328,17 @@ class _Tracer(TorchDispatchMode):
         if not isinstance(changed, Tensor) or any(written[1:]):
             raise Unsupported("it changes its operands")
         pure = re.sub(r"^__i(\w+__)$", r"__\1", name) if name.endswith("__") else name[:-1]
+        if name == "detach_" and not self.aliases.read(changed).learns:  # as torch.tensor does
+            return changed
         if torch.Tag.inplace_view in func.tags:
             raise Unsupported("it changes a tensor's shape in place")
         if pure in ("copy", "fill") and isinstance(args[1], Tensor):
             new = self._call(aten.expand.default, (args[1], changed.shape), {})
         elif pure in ("fill", "zero"):
             new = self._call(aten.full_like.default, (changed, args[1] if args[1:] else 0), {})
-        elif func.namespace == "aten" and hasattr(getattr(aten, pure, None), func._overloadname):
+        elif func.namespace == "aten" and (same := _out_of_place(func, pure)) is not None:
             with self:
-                new = getattr(getattr(aten, pure), func._overloadname)(*args, **kwargs)
-            new = self.aliases.read(new)
+                new = self.aliases.read(same(*args, **kwargs))
         else:
             raise Unsupported("it changes a tensor in place")
         modes = replace(self._modes, autocast=None)

@@ -62,6 +62,7 @@ class Variant:
         }:
             fixed = fixed - written
             program = trace(graph, args, fixed)
+        self._numbers = dict(zip(program.inputs, numbers, strict=True))
         self.watch = Watch(args, fixed)
         self._program, self._precision = program, precision
         self._attentions = find_attention(program)
@@ -76,9 +77,7 @@ class Variant:
         self._plans: dict[object, tuple[Plan, list[Keys | None]]] = {}
 
     def plan_for(self, args: Sequence[Any]) -> tuple[Plan, dict[Value, Tensor]]:
-        given = dict(
-            zip(self._program.inputs, (x for x in args if isinstance(x, Tensor)), strict=True)
-        )
+        given = {value: args[number] for value, number in self._numbers.items()}
         seen = self._seen_keys(given)
         forms = tuple(keys and keys.form for keys in seen)
         if forms not in self._plans:

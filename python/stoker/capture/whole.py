@@ -132,7 +132,7 @@ def _loss_term(lowering: Lowering, loss: Value) -> Term:
 
 
 def _source(term: Term, value: Value, source_of: dict[Value, Source]) -> Source:
-    if value.known is not None:
+    if value.known is not None and not term.sees_tokens:
         return Source("fixed", tensor=value.known)
     base = value
     while base.op and base.op.name in VIEWS and shares_memory(base.op.args[0].meta, base.meta):

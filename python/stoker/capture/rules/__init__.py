@@ -5,7 +5,16 @@ Unsupported.
 """
 
 from stoker.capture.program import Op
-from stoker.capture.rules import attention, losses, moves, pointwise, products, reductions
+from stoker.capture.rules import (
+    attention,
+    losses,
+    moves,
+    noise,
+    pairs,
+    pointwise,
+    products,
+    reductions,
+)
 from stoker.capture.rules.moves import MOVES, RESHAPES, VIEWS
 from stoker.capture.rules.table import RULES, Rule
 from stoker.capture.spellings import is_attention
@@ -18,6 +27,8 @@ __all__ = [
     "has_rule",
     "losses",
     "moves",
+    "noise",
+    "pairs",
     "pointwise",
     "products",
     "reductions",

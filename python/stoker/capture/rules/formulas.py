@@ -314,6 +314,7 @@ FORMULAS: dict[str, Callable[..., Term]] = {
     "le": lambda x, y: (x < y) + equal(x, y),
     "ge": lambda x, y: (x > y) + equal(x, y),
     "isnan": _is_nan,
+    "isinf": lambda x: equal(_abs(x), math.inf),
     "logical_not": lambda x: equal(x, 0),
     "logical_and": lambda x, y: _truth(x) * _truth(y),
     "logical_or": lambda x, y: apply("max", _truth(x), _truth(y)),

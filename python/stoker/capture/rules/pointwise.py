@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -102,43 +101,3 @@ def _fill_where(
         [mask, new, x],
         lambda holds, *both: terms.where(holds, *(_promoted(y, x.dtype) for y in both)),
     )
-
-
-def _uniform(at: Lowering, x: Value, formula: Callable[[Term, Callable[[], Term]], Term]) -> Sheet:
-    """`formula` gets x, and a source of random numbers from 0 to 1 for each of its elements."""
-    layout, (sheet,) = at.together([x])
-    if (
-        layout.space is None
-        or not layout.space.is_tokens
-        or len(np.unique(layout.rows)) < layout.rows.size
-    ):
-        raise Unsupported("it draws numbers for something other than tokens")
-    pairs = zip(layout.rows.shape, x.shape, strict=True)
-    col_shape = tuple(1 if rows > 1 else size for rows, size in pairs)
-
-    def draw() -> Term:
-        return terms.make("random", [], layout.space, math.prod(col_shape), object())
-
-    return layout.sheet(formula(layout.term(sheet, col_shape), draw), x.shape, col_shape)
-
-
-@rule("dropout")
-def _dropout(at: Lowering, x: Value, share: float, is_training: bool) -> Sheet:
-    if not is_training or share == 0:
-        return at.sheet(x)
-    gain = 1 / (1 - share) if share < 1 else 0.0
-    return _uniform(at, x, lambda term, draw: term * terms.where(draw() < share, 0.0, gain))
-
-
-@rule("rand_like")
-def _rand_like(at: Lowering, x: Value, **_options: Any) -> Sheet:
-    return _uniform(at, x, lambda _, draw: draw())
-
-
-@rule("randn_like")
-def _randn_like(at: Lowering, x: Value, **_options: Any) -> Sheet:
-    def box_muller(_: Term, draw: Callable[[], Term]) -> Term:
-        radius = terms.apply("sqrt", terms.apply("log", 1 - draw()) * -2)
-        return radius * terms.apply("cos", draw() * math.tau)
-
-    return _uniform(at, x, box_muller)

@@ -147,9 +147,38 @@ def _index_select(at: Lowering, x: Value, dim: int, ids: Value) -> Sheet:
     return _index(at, x, [None] * (dim % len(x.shape)) + [ids])
 
 
+def _counts_rows(ids: Value | None, x: Value) -> bool:
+    known = None if ids is None or ids.dtype == torch.bool else ids.known
+    return known is not None and known.tolist() == list(range(x.shape[0]))
+
+
+@rule("scatter")
+def _set_one_column(at: Lowering, x: Value, dim: int, ids: Value, value: Any) -> Sheet:
+    if (
+        isinstance(value, Value)
+        or ids.shape != (*x.shape[:-1], 1)
+        or dim not in (-1, len(x.shape) - 1)
+    ):
+        raise Unsupported("it writes to places that depend on the data")
+    columns = at.program.constant(torch.arange(x.shape[-1], device=x.meta.device))
+    return at.sheet(
+        at.call(aten.masked_fill.Scalar, x, at.call(aten.eq.Tensor, ids, columns), value)
+    )
+
+
 @rule("index")
 def _index(at: Lowering, x: Value, indices: Sequence[Value | None]) -> Sheet:
     dim, ids = len(indices) - 1, indices[-1]
+    if (
+        ids
+        and len(x.shape) == len(indices) == 2
+        and _counts_rows(indices[0], x)
+        and ids.shape == x.shape[:1]
+    ):
+        wrapped = at.call(
+            aten.unsqueeze.default, at.call(aten.remainder.Scalar, ids, x.shape[1]), 1
+        )
+        return at.sheet(at.call(aten.gather.default, x, 1, wrapped)).reshaped(at.result.shape)
     if ids is None or any(indices[:-1]) or ids.dtype in (torch.bool, torch.uint8):
         raise Unsupported("it has several indices or a mask")
     if ids.known is not None:

@@ -21,6 +21,10 @@ from stoker.capture.terms import Term, apply, mean_of, sum_of
 if TYPE_CHECKING:
     from stoker.capture.lowering import Lowering
 
+aten: Any = torch.ops.aten
+
+_MOST_NEIGHBOURS = 8
+
 Dims: TypeAlias = Sequence[int] | int | None
 
 
@@ -87,6 +91,17 @@ def summed(at: Lowering, x: Value, dims: Dims, each: Callable[[Term], Term] = la
     if not across:
         return sheet.reshaped(at.result.shape)
     assert layout.space is not None
+    if (
+        len(across) == 1
+        and x.shape[across[0]] <= _MOST_NEIGHBOURS < layout.space.length
+        and layout.rows.size > x.shape[across[0]] * layout.space.batch
+    ):
+        parts = [sheet.picked(across[0], np.array([one])) for one in range(x.shape[across[0]])]
+        latest = Layout.of(parts)
+        first, *others = (latest.term(part, sheet.cols.shape) for part in parts)
+        return latest.sheet(sum(others, first), parts[0].shape, sheet.cols.shape).reshaped(
+            at.result.shape
+        )
     layout.require_whole_batch()
     term = terms.on_tokens(
         terms.where(layout.covered, term, 0.0) if layout.covered else term, layout.space
@@ -154,9 +169,15 @@ def _norm(
 ) -> Sheet:
     if order == 1:
         return summed(at, x, dims, FORMULAS["abs"])
-    if order not in (2, None):
+    if order == math.inf:
+        return _largest(at, at.call(aten.abs.default, x), dims, 1)
+    if order in (2, None):
+        return _changed(at, summed(at, x, dims, FORMULAS["square"]), _root)
+    if order < 1:
         raise Unsupported(f"it is a norm of order {order}")
-    return _changed(at, summed(at, x, dims, FORMULAS["square"]), _root)
+    power = FORMULAS["pow"]
+    sums = summed(at, x, dims, lambda term: power(apply("abs", term), order))
+    return _changed(at, sums, lambda term: power(term, 1 / order))
 
 
 def _largest(at: Lowering, x: Value, dims: Dims, sign: int) -> Sheet:
@@ -192,12 +213,14 @@ def _spread(
 ) -> list[Sheet]:
     if isinstance(dims, bool):
         is_unbiased, dims = dims, []
-    groups = Groups.of(at, x, dims)
-    centre = mean_of(groups.term, groups.size)
-    freedom = groups.size - (is_unbiased if correction is None else correction)
-    spread = sum_of(apply("square", groups.term - centre), groups.size) / float(freedom)
-    spread = _root(spread) if at.op.name.startswith("std") else spread
-    return [groups.narrow(term).reshaped(at.result.shape) for term in (spread, centre)]
+    listed = _listed(x, dims)
+    centre = at.call(aten.mean.dim, x, listed, True)
+    count = x.meta.numel() // centre.meta.numel()
+    freedom = float(count - (is_unbiased if correction is None else correction))
+    squares = summed(at, at.call(aten.sub.Tensor, x, centre), listed, FORMULAS["square"])
+    finish = _root if at.op.name.startswith("std") else terms.to_float
+    spread = _changed(at, squares, lambda term: finish(term / freedom))
+    return [spread, at.sheet(centre).reshaped(at.result.shape)]
 
 
 def _with_gain(
@@ -261,16 +284,26 @@ def _logsumexp(at: Lowering, x: Value, dims: Dims, _keeps: bool = False) -> Shee
     )
 
 
-@rule("cumsum")
-def _cumsum(at: Lowering, x: Value, dim: int, *, dtype: Any = None) -> Sheet:
-    sheet = at.sheet(x).checked()
-    if sheet.space is None or not sheet.space.is_tokens or sheet.sources[0].is_int:
-        raise Unsupported("it sums integers or weights")
+def _is_small(term: Term) -> bool:
+    """Whether floats hold these numbers exactly."""
+    if term.op in ("number", "fixed"):
+        return bool(0 <= np.min(term.detail) <= np.max(term.detail) < 2**24)
+    return term.op in ("select", "take") and all(
+        map(_is_small, term.operands[term.op == "select" :])
+    )
+
+
+@rule("cumsum", "cummax")
+def _scan(at: Lowering, x: Value, dim: int, *, dtype: Any = None) -> Sheet:
+    sheet, op = at.sheet(x).checked(), "scan_" + at.op.name.removeprefix("cum")
+    if op == "scan_max" and at.result.learns:
+        raise Unsupported("stoker has no gradient for it")
+    is_exact = all(not x.is_int or (op == "scan_max" and _is_small(x)) for x in sheet.sources)
+    if sheet.space is None or not sheet.space.is_tokens or not is_exact:
+        raise Unsupported("it works on integers or weights")
     layout = Layout.from_start(sheet.space, sheet.rows.shape)
     positions = counted(only(x.shape, [dim % len(x.shape)]))
     if sheet.rows.shape[dim] == 1 or (layout.rows % sheet.space.length != positions).any():
         raise Unsupported("it does not run along the sequence")
     term = terms.on_tokens(layout.term(sheet, sheet.cols.shape), sheet.space)
-    return layout.sheet(
-        terms.make("scan_sum", [term], sheet.space, term.cols), x.shape, sheet.cols.shape
-    )
+    return layout.sheet(terms.make(op, [term], sheet.space, term.cols), x.shape, sheet.cols.shape)
