@@ -4,6 +4,7 @@ project(stoker VERSION 0.1.0 LANGUAGES CXX)
 option(STOKER_CUDA "Build the CUDA backend when nvcc is found" ON)
 option(STOKER_TESTS "Build the tests when GoogleTest is found" ON)
 option(STOKER_WERROR "Treat compiler warnings as errors" OFF)
+option(STOKER_PORTABLE "Build a wheel for other machines, as scripts/build-wheel does" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)

@@ -1,7 +1,6 @@
 # `cmake --install`: the binary, and the libraries and headers behind find_package(stoker).
-# A wheel takes the binary and the bindings alone.
 if(SKBUILD)
-  install(TARGETS stoker RUNTIME DESTINATION stoker/bin COMPONENT python)
+  include(cmake/wheel.cmake)
   return()
 endif()
 

@@ -7,7 +7,8 @@ else()
     HINTS ENV STOKER_VENV ENV VIRTUAL_ENV ${PROJECT_SOURCE_DIR}/.venv PATH_SUFFIXES bin)
 endif()
 
-find_package(Python 3.11 ${need} COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 ${need} COMPONENTS Interpreter Development.Module
+  ${SKBUILD_SABI_COMPONENT})
 if(Python_FOUND)
   execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
     OUTPUT_VARIABLE nanobind_folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)

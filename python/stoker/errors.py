@@ -21,4 +21,5 @@ def missing_library(subject: str, error: ModuleNotFoundError, extra: str) -> Inp
     return InputError(
         f"{subject} needs the Python library {error.name}; "
         f"run `pip install '.[{extra}]'` in stoker's source folder"
+        f" (or, for a wheel, `pip install 'FILE.whl[{extra}]'`)"
     )

@@ -14,3 +14,6 @@ stoker_sources(cpu_sources cpu)
 set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS
   "$<$<CONFIG:Release>:-O3>;-fassociative-math;-fno-signed-zeros;-fno-trapping-math;-fno-math-errno")
 set_property(SOURCE cpu/scalar_ops.cpp APPEND PROPERTY COMPILE_OPTIONS -funroll-loops)
+if(STOKER_PORTABLE)
+  set_source_files_properties(cpu/blas.cpp PROPERTIES COMPILE_DEFINITIONS STOKER_PORTABLE)
+endif()

@@ -38,8 +38,12 @@ Blas open_blas() {
   constexpr const char* kVariable = "OPENBLAS_CORETYPE";
   const char* kernels = std::getenv(kVariable) == nullptr ? kernels_for_this_cpu() : nullptr;
   if (kernels != nullptr) setenv(kVariable, kernels, 0);
+#ifdef STOKER_PORTABLE
+  const SharedLibrary library({"$ORIGIN/libstoker_blas.so"}, "Install stoker's wheel again");
+#else
   const SharedLibrary library({"libopenblaso.so.0", "libopenblas.so.0", "libopenblas.so"},
                               "The CPU backend needs OpenBLAS: apt install libopenblas0-openmp");
+#endif
   if (kernels != nullptr) unsetenv(kVariable);
 
   // The OpenMP build keeps to one thread inside our team. The pthreads build has to be told.
