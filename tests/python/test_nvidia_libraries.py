@@ -4,10 +4,12 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from conftest import Stoker
+from stoker.binary import share_nvidia_packages
 
 STAND_IN = """
 extern "C" {
@@ -45,11 +47,12 @@ def opened(name, **variables):
 
 
 @pytest.mark.usefixtures("cuda_major")
-def test_a_loaded_copy_comes_first_then_the_users_path_then_pythons_package(tmp_path, monkeypatch):
+def test_a_loaded_copy_comes_first_then_the_users_path_then_the_rest(tmp_path, monkeypatch):
     packages = tmp_path / "site [1]"
     packaged = stand_in(packages / "nvidia/nccl/lib/libnccl.so.2")
     monkeypatch.setenv("PYTHONPATH", str(packages), prepend=os.pathsep)
-    assert opened("NCCL") == packaged
+    in_toolkit = Path(opened("cuBLASLt")).with_name("libnccl.so.2")
+    assert opened("NCCL") == (str(in_toolkit) if in_toolkit.exists() else packaged)
 
     chosen = stand_in(tmp_path / "chosen/libnccl.so.2")
     monkeypatch.setenv("LD_LIBRARY_PATH", f":{tmp_path / 'empty'}:{tmp_path / 'chosen'}")
@@ -67,3 +70,14 @@ def test_a_library_is_as_new_as_the_build_and_no_newer_than_the_driver(
     stand_in(tmp_path / "libcuda.so.1", driver)
     suits = major == cuda_major or cuda_major < major <= driver // 1000
     assert (opened("cuBLASLt", LD_LIBRARY_PATH=str(tmp_path)) == library) == suits
+
+
+def test_python_names_its_packages_but_not_the_working_folders(tmp_path, monkeypatch):
+    for folder in ("nvidia", "user/nvidia", "system/nvidia", "other"):
+        (tmp_path / folder).mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", {})
+    sites = [str(tmp_path / name) for name in ("user", "other", "system")]
+    monkeypatch.setattr(sys, "path", ["", *sites])
+    share_nvidia_packages()
+    assert os.environ["STOKER_NVIDIA_PACKAGES"] == f"{sites[0]}/nvidia:{sites[2]}/nvidia"
