@@ -31,6 +31,9 @@ int64_t power_of_two_from(int64_t size) {
 
 bool is_transposed_cast(const Sink& sink) { return static_cast<bool>(sink.fp8.transposed); }
 
+// Each of its elements then needs an address of its own.
+bool splits_packs(const Step& step) { return step.map.width() > 1 && step.map.period % kPack != 0; }
+
 PackLayout layout_of(const Body& body) {
   const int64_t group = body.reduced_group();
   PackLayout layout;
@@ -64,7 +67,8 @@ class RowKernel {
     // Left to itself, ptxas spills in the busiest kernels to fit one more block.
     const bool is_busy =
         body_.find(Sink::Kind::total) != nullptr &&
-        (std::ranges::any_of(body_.sinks, is_transposed_cast) || layout_.threads > kLeastThreads);
+        (std::ranges::any_of(body_.sinks, is_transposed_cast) || layout_.threads > kLeastThreads ||
+         std::ranges::any_of(body_.steps, splits_packs));
     text_.open(
         "extern \"C\" __global__ void __launch_bounds__({}{}) stoker_kernel(const "
         "__grid_constant__ "
