@@ -1,5 +1,6 @@
 #include "infer/cached_decoder.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 
@@ -34,6 +35,24 @@ ir::Graph with_given_positions(const ir::Graph& graph) {
   });
 }
 
+// How many earlier tokens a piece must be run with, beside the cached keys. Nothing if only the
+// whole sequence will do.
+std::optional<int64_t> tokens_looked_back(const ir::Graph& graph) {
+  std::vector<bool> follows_attention;
+  int64_t reach = 0;
+  for (ir::Id id = 0; id < graph.size(); ++id) {
+    const ir::Node& node = graph[id];
+    follows_attention.push_back(
+        node.op == ir::Op::attention ||
+        std::ranges::any_of(node.in, [&](ir::Id in) { return follows_attention[in]; }));
+    if (ir::is_scan(node.op)) return std::nullopt;
+    if (node.op != ir::Op::shift) continue;
+    if (node.a < 0 || follows_attention[id]) return std::nullopt;
+    reach += node.a;
+  }
+  return reach;
+}
+
 }  // namespace
 
 CachedDecoder::CachedDecoder(const ModelConfig& config, const ReadParameter& read)
@@ -52,8 +71,10 @@ CachedDecoder::CachedDecoder(const ModelConfig& config, const ReadParameter& rea
     const ir::Node& node = graph_[id];
     const bool attends = node.op == ir::Op::attention;
     if (attends) cache_width_ += 2 * graph_[node.in[1]].shape.cols;
-    if (node.op == ir::Op::shift || ir::is_scan(node.op)) keeps_keys_ = false;
   }
+  const std::optional<int64_t> reach = tokens_looked_back(graph_);
+  keeps_keys_ = reach.has_value();
+  reach_ = reach.value_or(0);
 
   reserve(Region::io, (logits().offset + logits().size()) * kFloatBytes);
   device_->fill(bindings_(io(0, DType::i32, 0)).data, 0, logits().offset * kFloatBytes);
@@ -138,8 +159,9 @@ Graph CachedDecoder::compile(int64_t count) const {
 }
 
 void CachedDecoder::run(int64_t first, int64_t count) {
-  if (count == 1 && !for_one_token_) for_one_token_ = compile(1);
-  Graph schedule = count == 1 ? *for_one_token_ : compile(count);
+  const int64_t earlier = std::min(reach_, first), rows = earlier + count;
+  if (rows == reach_ + 1 && !for_one_token_) for_one_token_ = compile(rows);
+  Graph schedule = rows == reach_ + 1 ? *for_one_token_ : compile(rows);
   int64_t offset = 0;
   for (Node& node : schedule.nodes) {
     auto* attention = std::get_if<op::Attention>(&node.op);
@@ -147,11 +169,17 @@ void CachedDecoder::run(int64_t first, int64_t count) {
     const int64_t width = 2 * attention->heads.kv_width();
     attention->cache = in_region(Region::cache, DType::f32, offset, first + count, width);
     offset += capacity_ * width;
+    // The earlier tokens are there only for the shifts, and their keys are in the cache already.
+    for (Value* value : {&attention->q, &attention->k, &attention->v, &attention->out}) {
+      *value = value->row_range(earlier, count);
+    }
+    attention->heads.length = count;
   }
 
-  std::copy_n(&tokens_[first], count, bindings_(io(kTokensInput, DType::i32, count)).as<int32_t>());
-  int32_t* positions = bindings_(io(kPositionsInput, DType::i32, count)).as<int32_t>();
-  std::iota(positions, positions + count, first);
+  std::copy_n(&tokens_[first - earlier], rows,
+              bindings_(io(kTokensInput, DType::i32, rows)).as<int32_t>());
+  int32_t* positions = bindings_(io(kPositionsInput, DType::i32, rows)).as<int32_t>();
+  std::iota(positions, positions + rows, first - earlier);
   bindings_.plan = plan_memory(schedule, device_->select_kernels({}));
   bindings_.arena = reserve(arena_, bindings_.plan.arena_bytes);
   device_->compile(schedule, bindings_)->run();

@@ -14,8 +14,8 @@ namespace stoker {
 using ReadParameter = std::function<std::vector<float>(const Parameter&)>;
 
 // A model on the CPU, fed one sequence a piece at a time. It keeps each attention's keys and
-// values, so a further token costs one row of work. A model that also mixes tokens in another way
-// is run on its whole sequence each time.
+// values, so a further token costs one row of work. A model that mixes tokens in another way than
+// by shifts before its first attention is run on its whole sequence each time.
 class CachedDecoder {
  public:
   CachedDecoder(const ModelConfig& config, const ReadParameter& read);
@@ -48,6 +48,7 @@ class CachedDecoder {
   Value head_;
   float logit_cap_ = 0;
   bool keeps_keys_ = true;
+  int64_t reach_ = 0;        // of all the shifts together
   int64_t cache_width_ = 0;  // of all the attentions together
   int64_t capacity_ = 0;
   std::vector<int32_t> tokens_;

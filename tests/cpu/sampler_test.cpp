@@ -21,7 +21,9 @@ double loss_of(std::span<const float> logits, int32_t target) {
 }
 
 TEST(CachedDecoder, PiecesOfAnySizeGiveTheLossesOfAWholeSequence) {
-  for (const std::string& family : kFamilies) {
+  std::vector<std::string> families = kFamilies;
+  families.emplace_back("nanochat");  // which shifts its embeddings
+  for (const std::string& family : families) {
     ModelConfig config = small_model(family);
     config.context = 700;
     const auto device = open_cpu_device();

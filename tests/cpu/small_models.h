@@ -28,7 +28,8 @@ inline ModelConfig small_model(const std::string& family) {
     c.mlp = ActivationKind::gelu;
     c.positions = Positions::learned;
     c.bias = c.tied_head = true;
-  } else if (family == "autoresearch") {
+  } else if (family == "autoresearch" || family == "nanochat") {
+    if (family == "nanochat") c.family = Family::nanochat;
     c.window_pattern = "SL";
     c.norm = NormKind::rms_gainless;
     c.mlp = ActivationKind::relu_squared;
