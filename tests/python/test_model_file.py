@@ -18,14 +18,14 @@ import stoker as package
 from conftest import ROOT
 
 EXAMPLE = ROOT / "examples" / "model.py"
-SETTINGS = (*runs.SMALL, "train.steps=150", "train.deterministic=true", "checkpoint.every_steps=10")
+BUDGET = ("train.steps=400", "train.deterministic=true", "checkpoint.every_steps=10")
 OWN = ("module.leak=0.1", "module.dropout=0.1")
 SHAPE = {"layers": 2, "width": 32, "heads": 2, "head_size": 16, "hidden": 128, "context": 16}
 
 
-def example(**own):
+def example(file=EXAMPLE, **own):
     torch.manual_seed(0)
-    return runpy.run_path(str(EXAMPLE))["build"](SimpleNamespace(**SHAPE, vocab=257), **own)
+    return runpy.run_path(str(file))["build"](SimpleNamespace(**SHAPE, vocab=257), **own)
 
 
 def small(*changes):
@@ -34,24 +34,28 @@ def small(*changes):
 
 @pytest.fixture(scope="module")
 def finished(stoker, prose_shards, tmp_path_factory):
-    """A run whose model file has since been deleted."""
+    """A run that was killed, and resumed from a moved file, which has since been deleted."""
     folder = tmp_path_factory.mktemp("model_file")
+    rest = (*runs.SMALL, *BUDGET, *OWN, "--data", prose_shards, "--out", folder / "run")
+    process = runs.start(stoker, "train", EXAMPLE, *rest)
+    runs.wait_for_step(process, folder / "run", 35)
+    process.send_signal(signal.SIGKILL)
+    process.communicate()
     file = shutil.copy(EXAMPLE, folder / "it's a #model.py")
-    stoker("train", file, *SETTINGS, *OWN, "--data", prose_shards, "--out", folder / "run")
+    assert "resuming after step" in stoker("train", file, *rest).stderr
     file.unlink()
     return folder / "run"
 
 
-def test_a_killed_run_ends_with_the_same_bits(stoker, prose_shards, finished, tmp_path):
-    command = ("train", EXAMPLE, *SETTINGS, *OWN, "--data", prose_shards, "--out", tmp_path)
-    process = runs.start(stoker, *command)
-    runs.wait_for_step(process, tmp_path, 35)
-    process.send_signal(signal.SIGKILL)
-    process.communicate()
-    assert "resuming after step" in stoker(*command).stderr
+def train_example(module, data, out):
+    groups = runpy.run_path(str(EXAMPLE))["groups"](module)
+    package.train(module, settings=small(*BUDGET), groups=groups, data=data, out=out)
 
+
+def test_a_killed_run_ends_with_the_same_bits(prose_shards, finished, tmp_path):
+    train_example(example(leak=0.1, dropout=0.1), prose_shards, tmp_path)
     assert runs.outcome(tmp_path)[0] == runs.outcome(finished)[0]
-    resumed, undisturbed = (load_file(run / "model.safetensors") for run in (tmp_path, finished))
+    undisturbed, resumed = (load_file(run / "model.safetensors") for run in (tmp_path, finished))
     assert resumed.keys() == undisturbed.keys()
     assert all(resumed[name].tobytes() == undisturbed[name].tobytes() for name in resumed)
 
@@ -64,7 +68,7 @@ def test_the_folder_works_without_the_file_or_python(stoker, prose_shards, finis
     assert scored["val_loss"] == pytest.approx(runs.read_summary(finished)["val_loss"], rel=1e-4)
     assert scored["val_loss"] < 3
     assert stoker("sample", finished, "--tokens", 40, "--ignore-end", env=alone).stdout.strip()
-    further = ("--from", finished, "--data", prose_shards, "--out", tmp_path, "train.steps=160")
+    further = ("--from", finished, "--data", prose_shards, "--out", tmp_path, "train.steps=410")
     stoker("train", *further, env=alone)
     assert runs.read_summary(tmp_path)["model_hash"] == runs.read_summary(finished)["model_hash"]
 
@@ -88,10 +92,14 @@ def test_a_changed_model_is_refused_with_the_difference(stoker, prose_shards, fi
     number = next(i for i, line in enumerate(lines) if "hidden.square()" in line)
     lines[number] = lines[number].replace("hidden.square()", "(hidden - 0.5).square()")
     (tmp_path / "edited.py").write_text("\n".join(lines))
-    rest = (*SETTINGS, *OWN, "--data", prose_shards, "--out", finished)
-    message = stoker.refuses("train", tmp_path / "edited.py", *rest)
-    assert "holds a run of another model:\n  it computed square(" in message
-    assert f", 0.5) at edited.py:{number + 1}" in message
+    with pytest.raises(package.InputError, match="holds a run of another model") as refusal:
+        train_example(
+            example(tmp_path / "edited.py", leak=0.1, dropout=0.1), prose_shards, finished
+        )
+    assert "\n  it computed square(" in str(refusal.value)
+    assert f", 0.5) at edited.py:{number + 1}" in str(refusal.value)
+
+    rest = (*runs.SMALL, *BUDGET, *OWN, "--data", prose_shards, "--out", finished)
     message = stoker.refuses("train", EXAMPLE, *rest, "module.recall_lr=0.2")
     assert "module.recall_lr: was 0.1, is now 0.2" in message
 
