@@ -69,6 +69,13 @@ CompiledCall::Pass CompiledCall::compile(const CallPlan::Pass& planned) {
   Pass pass{device_.compile(planned.graph, bindings), planned.graph.nodes.size()};
   for (size_t node = 0; node < pass.nodes; ++node) {
     KernelOp op = planned.graph.nodes[node].op;
+    // A softmax's gradient has a known bound, so the host need not wait for the head.
+    if (const auto* loss = std::get_if<op::CrossEntropy>(&op); loss != nullptr && loss->fp8) {
+      const int64_t site = loss->fp8.scale.offset / kFp8ScaleStride;
+      next_scales_[site] =
+          adapt_fp8_scale({1, loss->gradient_scale}, plan_.fp8_sites[site].dtype).next.scale;
+      continue;
+    }
     for (const Value* value : operands_of(op).updates) {
       if (!value->is_in(Region::fp8_scales)) continue;
       pass.casts_end = node + 1;

@@ -5,6 +5,7 @@
 #include <set>
 #include <span>
 
+#include "compile/cost.h"
 #include "compile/lifetimes.h"
 #include "core/arithmetic.h"
 #include "model/parameters.h"
@@ -28,6 +29,38 @@ void append(std::vector<Node>& nodes, const Members& members, Phase phase, const
 
 int64_t first_byte(Value value) { return value.offset * size_of(value.dtype); }
 
+bool casts_to_fp8(Node node) {
+  return std::ranges::any_of(operands_of(node.op).updates,
+                             [](const Value* value) { return value->is_in(Region::fp8_scales); });
+}
+
+// The host waits for the backward pass's last FP8 cast, and only then goes on to the caller's next
+// work. Weight gradients cast nothing, so the last of them are put after it, to keep the card busy
+// meanwhile. Their operands then live longer, which may add a share of what is saved.
+void delay_weight_gradients(Graph& graph, size_t split) {
+  constexpr double kEnoughFlops = 3e12;  // about 3 ms
+  constexpr double kMostShareOfSaved = 0.4;
+  const std::vector<std::optional<Lifetime>> lives = lifetimes(graph);
+  double spare_bytes = 0, flops = 0;
+  for (int32_t buffer = kRegionCount; buffer < graph.buffer_count(); ++buffer) {
+    const std::optional<Lifetime>& life = lives[buffer];
+    if (!life || life->first >= split || life->last < split) continue;
+    spare_bytes += kMostShareOfSaved * static_cast<double>(graph.whole_temporary(buffer).bytes());
+  }
+  std::vector<Node>& nodes = graph.nodes;
+  size_t end = nodes.size();
+  while (end > split && !casts_to_fp8(nodes[end - 1])) --end;
+  for (size_t index = end; index-- > split && flops < kEnoughFlops;) {
+    const auto* matmul = std::get_if<op::Matmul>(&nodes[index].op);
+    if (matmul == nullptr || !matmul->out.is_in(Region::gradients)) continue;
+    spare_bytes -= static_cast<double>(matmul->a.bytes());
+    if (spare_bytes < 0) break;
+    flops += cost_of(*matmul).flops;
+    const auto moved = nodes.begin() + static_cast<ptrdiff_t>(index);
+    std::rotate(moved, moved + 1, nodes.begin() + static_cast<ptrdiff_t>(end--));
+  }
+}
+
 class Relocator {
  public:
   Relocator(Graph schedule, const CallLayout& layout, CallPlan& plan)
@@ -46,6 +79,7 @@ class Relocator {
 
   void run(const Target& target) {
     const size_t split = forward_end();
+    delay_weight_gradients(graph_, split);
     for (size_t node = 0; node < graph_.nodes.size(); ++node) {
       for (Value* value : operands_of(graph_.nodes[node].op).all()) {
         *value = moved(*value, node, node >= split);
