@@ -176,6 +176,7 @@ class Region:
             i for i in self._differentiable if (results[i].rows, results[i].cols) == (1, 1)
         )
         self._likely = losses or self._differentiable
+        self._last_seeded: tuple[int, ...] = ()
         self._compiled: dict[tuple[int, ...], _Schedules] = {}
 
     def prepare(self, training: bool) -> None:
@@ -253,15 +254,21 @@ class Region:
 class _Passes(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, region: Region, *inputs: Tensor) -> tuple[Tensor, ...]:
+        # A checkpoint repeats this inside the backward pass, and must then get the same schedules.
+        if torch._C._current_graph_task_id() == -1:
+            region._likely = region._last_seeded or region._likely
         schedules = region._schedules(region._likely)
         outputs, saved = schedules.forward(inputs)
-        ctx.region, ctx.schedules, ctx.scales = region, schedules, saved.scales
+        ctx.region, ctx.schedules = region, schedules
         ctx.kinds = [(tensor.shape, tensor.dtype) for tensor in inputs]
         # If the guess of which outputs get cotangents is wrong, the forward pass runs again.
         is_guess = schedules.seeded != region._differentiable
         ctx.versions = [_version(tensor) for tensor in inputs] if is_guess else None
         ctx.inputs = inputs if is_guess else None
-        ctx.save_for_backward(saved.memory, *(inputs[i] for i in schedules.read_in_backward))
+        read = (inputs[number] for number in schedules.read_in_backward)
+        # The scales go with the values, which a checkpoint may drop and compute again.
+        scales = torch.tensor(saved.scales, dtype=torch.float32, device="cpu")
+        ctx.save_for_backward(saved.memory, scales, *read)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
             *(y for number, y in enumerate(outputs) if number not in region._differentiable)
@@ -272,14 +279,14 @@ class _Passes(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         region, schedules = ctx.region, ctx.schedules
-        memory, *read = ctx.saved_tensors
+        memory, scales, *read = ctx.saved_tensors
         inputs: list[Tensor | None] = [None] * len(ctx.kinds)
         seeded = tuple(i for i in region._differentiable if given[i] is not None)
         if not seeded:
             return None, *inputs
-        region._likely = seeded
+        region._last_seeded = seeded
         if set(seeded) <= set(schedules.seeded):
-            saved = _Saved(addressable(memory), ctx.scales)
+            saved = _Saved(addressable(memory), scales.tolist())
             for number, tensor in zip(schedules.read_in_backward, read, strict=True):
                 inputs[number] = addressable(tensor)
         else:

@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from region_models import Decoder
 from stoker import InputError
@@ -125,6 +126,20 @@ def test_weights_that_jump_through_data(device, precision):
         weights["up0"].data.mul_(factor)
         weights["down0"].data.div_(factor**2)
         check(model, region, weights, ["loss"], ["loss"], tolerance(device, precision))
+
+
+def test_a_checkpoint_may_repeat_a_call_with_other_scales(device):
+    model, wanted = decoder_for(device), ["hidden", "losses"]
+    region = model.region(wanted, device=device, precision="fp8")
+    calls = [(model.draw_batch(device), model.draw_weights(device)) for _ in range(2)]
+    calls[1][1]["up0"].data.mul_(4)
+    losses = [
+        checkpoint(region, *batch, *weights.values(), use_reentrant=False)[1]
+        for batch, weights in calls
+    ]
+    for loss, (batch, weights) in zip(losses, calls, strict=True):
+        want = gradients(model.eager(*batch, weights)["losses"].sum(), weights)
+        assert_close(gradients(loss.sum(), weights), want, FP8_ERROR)
 
 
 def test_no_grad_runs_only_the_forward_pass(device):
