@@ -67,7 +67,7 @@ class _Fused(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             loss = closure() if closure else None
         earlier: dict[Hashable, native.Update] = getattr(self, "_updates", {})
         self._updates: dict[Hashable, native.Update] = {}

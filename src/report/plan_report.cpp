@@ -114,15 +114,19 @@ const char* name_of(Recompute level) {
 std::string plan_overview(const RunPlan& plan, const Target& target, const std::string& device) {
   const PlanRequest& request = plan.request;
   const ModelConfig& model = request.model;
+  const std::string shape =
+      model.captured
+          ? "a PyTorch module"
+          : fmt::format("{} layers, width {}, {}/{} heads of {}, MLP {}", model.layers, model.width,
+                        model.heads, model.kv_heads, model.head_size, model.hidden);
   return fmt::format(
-      "model    {} parameters: {} layers, width {}, {}/{} heads of {}, MLP {}, vocabulary {}\n{}"
+      "model    {} parameters: {}, vocabulary {}\n{}"
       "step     {} tokens: {} x micro-batch {} x length {}; {} FLOPs a token; recompute {}\n{}"
       "device   {} in {}; attention {}, matmul {}\n"
       "memory   {}",
-      with_prefix(static_cast<double>(plan.weights.parameters.count())), model.layers, model.width,
-      model.heads, model.kv_heads, model.head_size, model.hidden, model.vocab, tables_line(plan),
-      request.step_sequences * request.length, plan.passes_per_step(), request.micro_batch,
-      request.length, with_prefix(static_cast<double>(plan.flops.model)),
+      with_prefix(static_cast<double>(plan.weights.parameters.count())), shape, model.vocab,
+      tables_line(plan), request.step_sequences * request.length, plan.passes_per_step(),
+      request.micro_batch, request.length, with_prefix(static_cast<double>(plan.flops.model)),
       name_of(request.recompute.value_or(Recompute::none)), growth_line(plan), device,
       precision_of(plan, target), joined(kernels_for<op::Attention>(plan, target)),
       joined(kernels_for<op::Matmul>(plan, target)), memory_line(plan));

@@ -126,8 +126,16 @@ def train(
     parent = engine_path(branch_from)
     earlier = False
     with _sigterm_as_exit(), suppress(StopTraining):
-        options = progress, parent, keep_recipe, force, None if module is None else capture
-        earlier = native.train(arguments, *paths, *callbacks, *options)
+        earlier = native.train(
+            arguments,
+            *paths,
+            *callbacks,
+            progress,
+            parent,
+            keep_recipe,
+            force,
+            None if module is None else capture,
+        )
     result = Result(local_path(out), read_summary(local_path(out)), earlier)
     if own and (result.finished or any(result.folder.glob("checkpoints/*.safetensors"))):
         own[0].take_weights(native.load_model(engine_path(out)))

@@ -74,6 +74,8 @@ class Target:
 
 def check_target(target: Target, settings: Settings) -> None:
     """Refuses a job that would fail only after its instance had started."""
+    if "module.file" in settings:
+        raise InputError("a job cannot reach a model file on this machine; train it here")
     _, family, size = target.instance.split(".")
     if family in _FAMILIES_WITHOUT_BF16 and settings.get("train.device") != "cpu":
         raise InputError(

@@ -30,6 +30,33 @@ std::vector<size_t> inputs_with_gradients(const Outline& outline,
   return inputs;
 }
 
+// One number, as `factor` times the sum of `terms`.
+struct Factored {
+  Expr terms;
+  Expr factor;  // no gradient flows through it
+};
+
+Factored factored(Outline& outline, Id root) {
+  const std::vector<bool> learns = outline.learns();
+  Factored result{{&outline.graph, root}, constant(outline.graph, 1)};
+  auto& [terms, factor] = result;
+  while (terms.shape() == ir::Shape{}) {
+    const Op op = terms.node().op;
+    if ((op == Op::mul || op == Op::div) && !learns[terms.in(1).id]) {
+      factor = apply(op, {factor, terms.in(1)});
+      terms = terms.in(0);
+    } else if (op == Op::mul && !learns[terms.in(0).id]) {
+      factor = factor * terms.in(0);
+      terms = terms.in(1);
+    } else if (op == Op::total || op == Op::round || op == Op::copy) {
+      terms = terms.in(0);
+    } else {
+      break;
+    }
+  }
+  return result;
+}
+
 class Planner {
  public:
   Planner(Outline outline, const CallRequest& request, const Target& target)
@@ -138,27 +165,6 @@ class Planner {
 };
 
 }  // namespace
-
-Factored factored(Outline& outline, Id root) {
-  const std::vector<bool> learns = outline.learns();
-  Factored result{{&outline.graph, root}, constant(outline.graph, 1)};
-  auto& [terms, factor] = result;
-  while (terms.shape() == ir::Shape{}) {
-    const Op op = terms.node().op;
-    if ((op == Op::mul || op == Op::div) && !learns[terms.in(1).id]) {
-      factor = apply(op, {factor, terms.in(1)});
-      terms = terms.in(0);
-    } else if (op == Op::mul && !learns[terms.in(0).id]) {
-      factor = factor * terms.in(0);
-      terms = terms.in(1);
-    } else if (op == Op::total || op == Op::round || op == Op::copy) {
-      terms = terms.in(0);
-    } else {
-      break;
-    }
-  }
-  return result;
-}
 
 CallPlan plan_call(const Outline& outline, const CallRequest& request, const Target& target) {
   if (request.length < 1 || request.tokens < 1 || request.tokens % request.length != 0) {

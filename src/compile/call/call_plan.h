@@ -50,11 +50,4 @@ struct CallPlan {
 
 CallPlan plan_call(const Outline& outline, const CallRequest& request, const Target& target);
 
-// An outline's only seeded root, if that is one number, as `factor` times the sum of `terms`.
-struct Factored {
-  ir::Expr terms;
-  ir::Expr factor;  // (1, 1), and no gradient flows through it
-};
-Factored factored(Outline& outline, ir::Id root);
-
 }  // namespace stoker

@@ -47,6 +47,7 @@ class TokenLoss {
 
  private:
   Expr term(Expr x, double share) {
+    // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): adding nodes moves them
     const ir::Node node = x.node();
     if (!spans_batch_[x.id]) {
       // 1 / tokens may have been rounded to f32.
@@ -111,10 +112,7 @@ std::vector<Role> roles_of(const Outline& outline, int64_t vocab) {
     const ir::Node& node = graph[id];
     if (!live[id]) continue;
     if (node.op == Op::gather) give(node.in[0], Role::embedding);
-    // Muon on a GPU takes rows of whole vectors, which a small gate may not have.
-    if (node.op == Op::matmul && (node.shape.cols >= 16 || graph[node.in[1]].shape.cols % 8 == 0)) {
-      give(node.in[1], Role::matrix);
-    }
+    if (node.op == Op::matmul) give(node.in[1], Role::matrix);
     if (node.op == Op::head_loss) give(node.in[1], Role::head);
 
     const bool takes_ids = node.op == Op::index && graph[node.in[0]].op == Op::input &&
