@@ -4,6 +4,7 @@
 #include "compile/cost.h"
 #include "gpu/schedules/planned.h"
 #include "model/decoder.h"
+#include "runtime/check/rehearsal.h"
 
 namespace stoker::testing {
 namespace {
@@ -45,6 +46,15 @@ TEST_P(GeneratedSources, HoldNoRateOrConstant) {
       EXPECT_THAT(to_compile(Planned(config({cap, change}), card).sources(), before), IsEmpty())
           << change << " on " << card;
     }
+  }
+}
+
+TEST_P(GeneratedSources, OfTheStartUpChecksShortStepAreTheRunsOwn) {
+  for (const char* card : {"h100", "rtx 5090"}) {
+    Planned planned(config(), card);
+    const Sources of_run = planned.sources();
+    planned.plan = plan_run(short_request(planned.plan), *planned.target);
+    EXPECT_THAT(to_compile(of_run, planned.sources()), IsEmpty()) << card;
   }
 }
 
