@@ -162,6 +162,12 @@ TEST_F(Fastest, NeverTakesFp8ThatIsFastButWrong) {
   EXPECT_THAT(chosen.findings.fallbacks, ElementsAre(EndsWith("train.precision=bf16")));
 }
 
+TEST_F(Fastest, TakesBf16WhenFp8FailsInItsTiming) {
+  gpu.spoil("matmul(fp8)");
+  gpu.damage = Damage::failed_launch;
+  EXPECT_FALSE(choose_kernels(gpu, request, {.time_fp8 = true}).plan.request.fp8);
+}
+
 TEST(Fp8Use, FollowsTheCardTheWidthAndTheSettings) {
   const auto use = [](const char* card, Arguments settings = {}) {
     settings.insert(settings.begin(), "autoresearch");

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <cmath>
 #include <sstream>
 
 #include "backend/cpu/blas.h"
@@ -206,8 +207,13 @@ double fp8_speedup(Device& device, const ChosenKernels& bf16, const ChosenKernel
   std::istringstream kept(memo.answer().value_or(""));
   if (!(kept >> own[0] >> own[1])) {
     note("timing a pass in bf16 and in FP8, for train.precision=fastest");
-    own = {time_a_sequence_ms(device, bf16.plan), time_a_sequence_ms(device, fp8.plan)};
-    memo.keep(fmt::format("{} {}", own[0], own[1]));
+    own = {time_a_sequence_ms(device, bf16.plan), INFINITY};
+    try {
+      own[1] = time_a_sequence_ms(device, fp8.plan);
+      memo.keep(fmt::format("{} {}", own[0], own[1]));
+    } catch (const RunError& error) {  // cuBLASLt may offer nothing for the full size
+      note("warning: a pass in FP8 failed: {}", error.what());
+    }
   }
   const auto slowest = [&](double ms) { return std::ranges::max(ranks.gather(std::vector{ms})); };
   const double bf16_ms = slowest(own[0]);
