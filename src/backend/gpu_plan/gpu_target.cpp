@@ -46,7 +46,10 @@ Target::Abilities GpuTarget::abilities() const {
 
 std::optional<codegen::Code> GpuTarget::generate(const KernelOp& op) const {
   if (const auto* rows = std::get_if<op::Rows>(&op)) {
-    return codegen::generate_rows(rows->body, codegen::plan_rows(rows->body).value());
+    codegen::Code code = codegen::generate_rows(rows->body, codegen::plan_rows(rows->body).value());
+    // NVRTC compiles for the real card, which may be newer than the one that it stands in for.
+    if (card_.architecture < 90) code.source.insert(0, "#define STOKER_PORTABLE\n");
+    return code;
   }
   if (const auto* backward = std::get_if<op::AttentionBackward>(&op)) {
     if (first_ending(*backward) != nullptr) return codegen::generate_endings(*backward);

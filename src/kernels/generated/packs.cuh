@@ -151,7 +151,7 @@ __device__ __forceinline__ void down_block(float (&values)[kCount]) {
   }
 }
 
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && !defined(STOKER_PORTABLE)
 inline constexpr bool kHasVectorAtomics = true;
 #else
 inline constexpr bool kHasVectorAtomics = false;

@@ -95,7 +95,9 @@ TEST_P(GeneratedSources, HoldNothingOfHoppersWhenPortable) {
   const Planned planned(config({"train.kernels=portable"}), "h100");
   for (const Node& node : planned.nodes()) {
     EXPECT_THAT(planned.target->kernel_name(node.op), Not(HasSubstr("hopper"))) << describe(node);
-    EXPECT_EQ(planned.target->source_of(node.op).find("sm90"), std::string::npos) << describe(node);
+    const std::string source = planned.target->source_of(node.op);
+    EXPECT_THAT(source, Not(HasSubstr("sm90"))) << describe(node);
+    EXPECT_TRUE(source.empty() || source.starts_with("#define STOKER_PORTABLE")) << describe(node);
   }
 }
 
