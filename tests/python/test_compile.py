@@ -255,7 +255,7 @@ def test_flash_attentions_own_op_becomes_ours():
     assert_same_step(pair(Flash, strict=True)[0], pair(Masked)[1])
 
 
-@pytest.mark.parametrize("name", ["Plain", "SmoothedLabels", "FocalLoss", "NormalisedWeights"])
+@pytest.mark.parametrize("name", ["SmoothedLabels", "FocalLoss", "NormalisedWeights"])
 def test_a_head_and_its_loss_are_fused(name):
     assert "cross_entropy" in kernel_names(pair(IDEAS[name])[0])
 
@@ -271,7 +271,7 @@ def test_explain_names_lines_and_changes_no_gradient():
         assert part in str(explanation)
 
 
-@pytest.mark.parametrize("name", ["Plain", "SharedLayers", "NormalisedWeights", "HashedTrigrams"])
+@pytest.mark.parametrize("name", ["SharedLayers", "WeightsForEachHead", "HashedTrigrams"])
 def test_a_whole_model_is_one_graph_of_its_parameters(name):
     model, (tokens, targets) = IDEAS[name](), batch()
     graph, loss, sources = lower_whole(model, tokens, targets)

@@ -1,7 +1,8 @@
 """Models of many kinds give eager PyTorch's loss and gradients."""
 
 import os
-import subprocess
+import re
+import runpy
 import sys
 
 import pytest
@@ -12,33 +13,14 @@ import stoker
 from against_eager import assert_same_step, pair
 from torch_models import FALLBACKS, HEAD_SIZE, HEADS, IDEAS, LENGTH, VOCAB, WIDTH, batch
 
-FAMILIES = ["gpt_neox", "mistral", "olmo2", "phi", "phi3", "cohere"]
-MORE_FAMILIES = [
-    "gemma",
-    "gptj",
-    "granite",
-    "olmo",
-    "opt",
-    "qwen2",
-    "smollm3",
-    "stablelm",
-    "starcoder2",
-    "glm4",
-    "helium",
-    "exaone4",
-    "arcee",
-    "nemotron",
-    "persimmon",
-    "gpt_bigcode",
-    "gpt_neo",
-    "falcon",
-    "codegen",
-    "apertus",
-    "ernie4_5",
-    "seed_oss",
-    "bitnet",
-    "diffllama",
-]
+FAMILIES = ["gpt_neox", "olmo2", "phi"]
+if os.environ.get("STOKER_TEST_FAMILIES"):
+    FAMILIES += re.findall(
+        r"\w+",
+        "apertus arcee bitnet codegen cohere diffllama ernie4_5 exaone4 falcon gemma glm4 "
+        "gpt_bigcode gpt_neo gptj granite helium mistral nemotron olmo opt persimmon phi3 qwen2 "
+        "seed_oss smollm3 stablelm starcoder2",
+    )
 
 
 @pytest.mark.parametrize("name", IDEAS)
@@ -60,8 +42,11 @@ def test_what_stays_with_pytorch_is_right_and_named_once(name):
     assert word in message and "torch_models.py:" in message
     assert stoker.explain(compiled, *batch()).regions >= 2
 
+
+@pytest.mark.parametrize("name", ["Fourier", "Router"])
+def test_strict_refuses_with_the_line(name):
     with pytest.raises(stoker.CompileError, match=r"torch_models\.py"):
-        pair(model, strict=True)[0](*batch())
+        pair(FALLBACKS[name][0], strict=True)[0](*batch())
 
 
 def family(name):
@@ -101,9 +86,7 @@ def loss_of(model, tokens, _targets, mask=None):
     return model(input_ids=tokens, labels=tokens, attention_mask=mask).loss
 
 
-@pytest.mark.parametrize(
-    "name", FAMILIES + MORE_FAMILIES * bool(os.environ.get("STOKER_TEST_FAMILIES"))
-)
+@pytest.mark.parametrize("name", FAMILIES)
 def test_a_transformers_family_compiles_whole(name):
     assert_same_step(*pair(lambda: family(name), strict=True), loss_of)
 
@@ -121,12 +104,11 @@ def test_padding_on_either_side_gives_the_same_logits_at_every_position():
         )
 
 
-@pytest.mark.parametrize(
-    "command", [["run.py", "check"], ["families.py"]], ids=["ideas", "families"]
-)
-def test_the_reference_checks_pass(stoker, shared, command):
-    folder = shared / "ideas"
-    result = subprocess.run(
-        [sys.executable, "-B", *command], cwd=folder, capture_output=True, text=True, check=False
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
+@pytest.mark.parametrize("command", ["run.py check", "families.py"])
+def test_the_reference_checks_pass(shared, command, monkeypatch):
+    monkeypatch.syspath_prepend(shared / "ideas")
+    monkeypatch.setattr(sys, "argv", command.split())
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    with pytest.raises(SystemExit) as ended:
+        runpy.run_path(str(shared / "ideas" / sys.argv[0]), run_name="__main__")
+    assert not ended.value.code

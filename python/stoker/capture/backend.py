@@ -1,6 +1,5 @@
 """The backend that TorchDynamo hands its graphs to."""
 
-import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from stoker.capture.dynamo import break_after, foldable, has_one_shape, is_python_float, start_of
 from stoker.capture.fallbacks import (
     Fallback,
     FallbackWarning,
@@ -20,7 +20,6 @@ from stoker.capture.fallbacks import (
     refusal,
 )
 from stoker.capture.plan import RegionObserver
-from stoker.capture.tracer import is_attribute, is_python_float, place_in, start_of
 from stoker.capture.variant import Variant
 from stoker.capture.watch import BuffersChanged
 from stoker.errors import InputError
@@ -35,7 +34,6 @@ STRICT_FIX = "Write that in another way, or leave out strict=True to let PyTorch
 # A router gives its experts new shapes for ever.
 _MOST_SHAPES = 32
 _TOO_MANY = f"it has been called with over {_MOST_SHAPES} sets of shapes and numbers"
-_LARGEST_FOLDED = 1 << 24
 
 
 @dataclass
@@ -98,19 +96,6 @@ def by_name(
     return backend(graph, examples)
 
 
-def foldable(graph: fx.GraphModule, args: Sequence[Any]) -> set[int]:
-    """The arguments that are likely to stay as they are: buffers, and Python's floats."""
-    nodes = graph.graph.find_nodes(op="placeholder")
-    return {
-        number
-        for number, (arg, node) in enumerate(zip(args, nodes, strict=True))
-        if type(arg) is Tensor
-        and not arg.requires_grad
-        and 0 < arg.numel() <= _LARGEST_FOLDED
-        and (is_attribute(node) or is_python_float(arg))
-    }
-
-
 def _summary(arg: Any) -> object:
     if isinstance(arg, Tensor):
         return arg.shape, arg.stride()
@@ -121,37 +106,15 @@ def _has_no_rows(arg: Any) -> bool:
     return isinstance(arg, Tensor) and arg.dim() > 1 and not arg.numel()
 
 
-def _has_one_shape(placeholder: fx.Node) -> bool:
-    example = placeholder.meta.get("example_value")
-    return isinstance(example, Tensor) and all(
-        type(size) is int and size > 0 for size in (*example.shape, *example.stride())
-    )
-
-
-def _break_after(graph: fx.GraphModule) -> list[Fallback]:
-    """Why Dynamo ended the graph, if the function went on."""
-    why = getattr(graph, "compile_subgraph_reason", None)
-    if why is None or not why.graph_break:
-        return []
-    op = re.search(r"aten\.(\w+)|Tensor\.(\w+)", why.reason)
-    place = place_in([(frame.filename, frame.lineno) for frame in why.user_stack])
-    reason = why.reason.partition("\n")[0]
-    return [
-        Fallback(
-            op[1] or op[2] if op else "Python code", place, f"PyTorch cannot capture it ({reason})"
-        )
-    ]
-
-
 class _CompiledGraph:
     """Compiles at the first call with each set of shapes, when it has real buffers to fold."""
 
     def __init__(self, graph: fx.GraphModule, backend: Backend) -> None:
         self._graph, self._backend = graph, backend
-        self._break = _break_after(graph)
+        self._break = break_after(graph)
         nodes = graph.graph.find_nodes(op="placeholder")
         # The card may be waiting for this call, so it looks only at what Dynamo has left open.
-        self._open = [number for number, node in enumerate(nodes) if not _has_one_shape(node)]
+        self._open = [number for number, node in enumerate(nodes) if not has_one_shape(node)]
         self._variants: dict[object, dict[int, Variant | Untraceable]] = {}
         self._changing: set[int] = set()
         self._needed_floats: list[int] = []  # that some operator takes only as Python's numbers

@@ -4,7 +4,6 @@ import functools
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from stoker.capture.aliases import Aliases
 from stoker.capture.decompositions import DECOMPOSITIONS
+from stoker.capture.dynamo import is_attribute, is_python_float, numbers_from, place_of, start_of
 from stoker.capture.fallbacks import Fallback, Untraceable
 from stoker.capture.program import (
     Modes,
@@ -22,7 +22,6 @@ from stoker.capture.program import (
     Unsupported,
     Value,
     found_in,
-    in_order,
     replaced,
 )
 from stoker.capture.rules import MOVES, VIEWS, has_rule
@@ -31,8 +30,6 @@ from stoker.capture.spellings import is_flash_attention
 
 aten: Any = torch.ops.aten
 
-_FRAME = re.compile(r'File "(.*)", line (\d+)')
-_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/")
 _PURE_HIGHER_ORDER = {"autograd_function_apply", "flex_attention", "cond"}
 _AUTOGRAD_CALLS = {
     "requires_grad_",
@@ -55,19 +52,6 @@ _SAME_AS = {
 
 class _HasOwnGradient(Exception):
     """A function switched gradients off, as an autograd.Function does in its forward pass."""
-
-
-def place_in(frames: Sequence[tuple[str, Any]], layer: int = -1) -> Place:
-    """The innermost of these files and lines that is not PyTorch's or ours."""
-    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
-    return Place(own[-1][0], int(own[-1][1]), layer) if own else Place()
-
-
-def place_of(node: fx.Node) -> Place:
-    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    number = re.search(r"[.\['](\d+)\b", paths[-1]) if paths else None
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    return place_in(frames, int(number[1]) if number else -1)
 
 
 def trace(graph: fx.GraphModule, args: Sequence[Any], fixed: Collection[int]) -> Program:
@@ -111,10 +95,6 @@ def trace(graph: fx.GraphModule, args: Sequence[Any], fixed: Collection[int]) ->
     return program
 
 
-def start_of(graph: fx.GraphModule) -> Place:
-    return next((place_of(x) for x in graph.graph.nodes if x.op.startswith("call")), Place())
-
-
 def _keep_as_view(value: Value) -> bool:
     """Unfolds a result that is a view of a buffer, since the caller may write through it."""
     if value.op is None:
@@ -123,24 +103,6 @@ def _keep_as_view(value: Value) -> bool:
     if is_view:
         value.known = None
     return is_view
-
-
-def is_python_float(arg: Any) -> bool:
-    """Dynamo passes a float that has changed in this form."""
-    return isinstance(arg, Tensor) and arg.dtype == torch.float64 and not arg.dim() and arg.is_cpu
-
-
-def _numbers_from(number: fx.Node) -> list[fx.Node]:
-    """The nodes that are computed from a Python number, and are not tensors."""
-    return in_order(
-        [number],
-        lambda node: [x for x in node.users if not isinstance(x.meta.get("example_value"), Tensor)],
-    )
-
-
-def is_attribute(placeholder: fx.Node) -> bool:
-    """Whether Dynamo found the argument in a module or a global. Only speed depends on it."""
-    return re.search(r"^(g_|l_self_)|_(buffers|modules)_", placeholder.name.lower()) is not None
 
 
 def _out_of_place(func: OpOverload, name: str) -> Any:
@@ -194,7 +156,7 @@ class _Tracer(TorchDispatchMode):
         if name in _AUTOGRAD_CALLS:
             raise Unsupported("it works on autograd's own graph")
         if name == "item" and is_python_float(args[0]) and self.aliases.read(args[0]).known is None:
-            if any(user.op == "output" for user in _numbers_from(node)):
+            if any(user.op == "output" for user in numbers_from(node)):
                 raise Unsupported("it returns a number that changes")
             target = Tensor.float  # which promotes others' types as a Python float does
         if node.op == "call_module":

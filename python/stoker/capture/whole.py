@@ -9,8 +9,8 @@ import torch._dynamo
 from torch import Tensor, fx, nn
 
 from stoker.capture import borders, terms
-from stoker.capture.backend import foldable
 from stoker.capture.cuts import finished
+from stoker.capture.dynamo import foldable
 from stoker.capture.emit import emit
 from stoker.capture.fallbacks import CompileError, Fallback, Untraceable, refusal
 from stoker.capture.lowering import Lowering

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from stoker.capture import terms
 from stoker.capture.program import Unsupported, Value
-from stoker.capture.rules.reductions import Groups
+from stoker.capture.rules.groups import Groups
 from stoker.capture.rules.table import rule
 from stoker.capture.sheets import Layout, Sheet, counted
 from stoker.capture.terms import Term

@@ -152,7 +152,10 @@ def _pad(
                 raise Unsupported("it crops")
             sheet = sheet.picked(dim, np.pad(np.arange(size), (before, after), how))
             continue
-        sheet = sheet.picked(dim, np.arange(max(-before, 0), size + min(after, 0)))
+        kept = np.arange(max(-before, 0), size + min(after, 0))
+        if not len(kept):
+            raise Unsupported("it crops everything")
+        sheet = sheet.picked(dim, kept)
         nowhere = counted((1,) * len(x.shape))
         left, right = (
             [

@@ -11,7 +11,7 @@ import torch
 
 from stoker.capture import terms
 from stoker.capture.program import Unsupported, Value
-from stoker.capture.rules.reductions import Groups
+from stoker.capture.rules.groups import Groups
 from stoker.capture.rules.table import rule
 from stoker.capture.sheets import Layout, Sheet, counted, varying
 from stoker.capture.terms import Term

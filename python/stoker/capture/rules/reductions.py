@@ -1,11 +1,10 @@
-"""Sums over channels or tokens, and the norms and softmaxes that are made of them."""
+"""Sums and maxima over channels, along the sequence, or over all tokens."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,10 +12,11 @@ import torch
 from stoker.capture import terms
 from stoker.capture.program import Unsupported, Value
 from stoker.capture.rules.formulas import FORMULAS
+from stoker.capture.rules.groups import Dims, Groups, listed_dims
 from stoker.capture.rules.pointwise import mapped
 from stoker.capture.rules.table import rule
-from stoker.capture.sheets import Layout, Shape, Sheet, counted, only, varying
-from stoker.capture.terms import Term, apply, mean_of, sum_of
+from stoker.capture.sheets import Layout, Sheet, counted, only
+from stoker.capture.terms import Term, apply, sum_of
 
 if TYPE_CHECKING:
     from stoker.capture.lowering import Lowering
@@ -25,99 +25,40 @@ aten: Any = torch.ops.aten
 
 _MOST_NEIGHBOURS = 8
 
-Dims: TypeAlias = Sequence[int] | int | None
-
-
-def _listed(x: Value, dims: Dims) -> list[int]:
-    given = [dims] if isinstance(dims, int) else dims or range(len(x.shape))
-    return sorted(dim % len(x.shape) for dim in given) if x.shape else []
-
-
-@dataclass(frozen=True)
-class Groups:
-    """A tensor in which the channels that belong together are neighbouring columns."""
-
-    layout: Layout
-    term: Term
-    size: int
-    shape: Shape
-    dims: list[int]
-    cols: terms.Array
-
-    @staticmethod
-    def of(at: Lowering, x: Value, dims: Dims, spares_tokens: bool = False) -> Groups:
-        """With `spares_tokens`, those of `dims` that hold tokens are left for the caller."""
-        listed = _listed(x, dims)
-        is_last = listed == list(range(len(x.shape) - len(listed), len(x.shape)))
-        sheet = at.sheet(x, len(listed) if is_last and not spares_tokens else None)
-        layout = at.working_in(Layout.of([sheet]))
-        inner = [dim for dim in listed if layout.rows.shape[dim] == 1]
-        if inner != listed and not spares_tokens:
-            raise Unsupported("it works across tokens")
-        order = [dim for dim in range(len(x.shape)) if dim not in inner] + inner
-        col_shape = only(x.shape, varying(sheet.cols.shape) + inner)
-        moved = [col_shape[dim] for dim in order]
-        term = layout.term(sheet, col_shape)
-        term = terms.take(term, counted(col_shape).transpose(order).ravel())
-        cols = counted(moved).transpose(np.argsort(order))
-        return Groups(layout, term, math.prod(x.shape[dim] for dim in inner), x.shape, inner, cols)
-
-    def wide(self, term: Term) -> Sheet:
-        term = terms.spread(term, self.term.cols)
-        return Sheet(self.shape, (term,), self.layout.space, self.layout.rows, self.cols)
-
-    def narrow(self, term: Term) -> Sheet:
-        """`term` has a column for each group. The groups' dimensions stay, with one element."""
-        sheet = Sheet(
-            self.shape, (term,), self.layout.space, self.layout.rows, self.cols // self.size
-        )
-        for dim in self.dims:
-            sheet = sheet.picked(dim, np.zeros(1, int))
-        return sheet
-
-    def row(self, at: Lowering, value: Value) -> Term:
-        """A gain or a bias for each member of a group."""
-        sheet = at.beside(value, self.layout) if at.mode is None else at.sheet(value)
-        return self.layout.term(sheet.with_rank(len(self.shape)), self.cols.shape)
-
 
 def summed(at: Lowering, x: Value, dims: Dims, each: Callable[[Term], Term] = lambda x: x) -> Sheet:
     groups = Groups.of(at, x, dims, spares_tokens=True)
     if groups.term.is_int:
         raise Unsupported("it sums integers")
     sheet = groups.narrow(sum_of(each(groups.term), groups.size))
-    across = [dim for dim in _listed(x, dims) if dim not in groups.dims]
-    layout, term = groups.layout, sheet.sources[0]
-    if not across:
-        return sheet.reshaped(at.result.shape)
-    assert layout.space is not None
-    if (
-        len(across) == 1
-        and x.shape[across[0]] <= _MOST_NEIGHBOURS < layout.space.length
-        and layout.rows.size > x.shape[across[0]] * layout.space.batch
-    ):
-        parts = [sheet.picked(across[0], np.array([one])) for one in range(x.shape[across[0]])]
+    across = [dim for dim in listed_dims(x, dims) if dim not in groups.dims]
+    if across:
+        sheet = _over_tokens(sheet, groups.layout, across)
+    return sheet.reshaped(at.result.shape)
+
+
+def _over_tokens(sheet: Sheet, layout: Layout, dims: list[int]) -> Sheet:
+    space, count = layout.space, math.prod(sheet.shape[dim] for dim in dims)
+    assert space is not None
+    shape = tuple(1 if dim in dims else size for dim, size in enumerate(sheet.shape))
+    if len(dims) == 1 and count <= _MOST_NEIGHBOURS and layout.rows.size > count * space.batch:
+        parts = [sheet.picked(dims[0], np.array([one])) for one in range(count)]
         latest = Layout.of(parts)
-        first, *others = (latest.term(part, sheet.cols.shape) for part in parts)
-        return latest.sheet(sum(others, first), parts[0].shape, sheet.cols.shape).reshaped(
-            at.result.shape
-        )
+        added = [latest.term(part, sheet.cols.shape) for part in parts]
+        return latest.sheet(sum(added[1:], added[0]), shape, sheet.cols.shape)
+
     layout.require_whole_batch()
+    term = sheet.sources[0]
     term = terms.on_tokens(
-        terms.where(layout.covered, term, 0.0) if layout.covered else term, layout.space
+        terms.where(layout.covered, term, 0.0) if layout.covered else term, space
     )
-    shape = tuple(1 if dim in across else size for dim, size in enumerate(sheet.shape))
-    rows = layout.rows.max(tuple(across), keepdims=True)
-    if rows.size == 1:
-        return Sheet(shape, (terms.total(term),), None, rows * 0, sheet.cols).reshaped(
-            at.result.shape
-        )
-    first = layout.rows.min(tuple(across), keepdims=True)
-    sequence = rows // layout.space.length
-    if rows.size != layout.space.batch or (first // layout.space.length != sequence).any():
+    first, last = (end(layout.rows, tuple(dims), keepdims=True) for end in (np.min, np.max))
+    if last.size == 1:
+        return Sheet(shape, (terms.total(term),), None, last * 0, sheet.cols)
+    if last.size != space.batch or (first // space.length != last // space.length).any():
         raise Unsupported("it sums across the batch's sequences, or over parts of them")
-    sums = terms.make("scan_sum", [term], layout.space, term.cols)
-    return Sheet(shape, (sums,), layout.space, rows, sheet.cols).reshaped(at.result.shape)
+    sums = terms.make("scan_sum", [term], space, term.cols)
+    return Sheet(shape, (sums,), space, last, sheet.cols)
 
 
 def _changed(at: Lowering, sheet: Sheet, formula: Callable[[Term], Term]) -> Sheet:
@@ -213,7 +154,7 @@ def _spread(
 ) -> list[Sheet]:
     if isinstance(dims, bool):
         is_unbiased, dims = dims, []
-    listed = _listed(x, dims)
+    listed = listed_dims(x, dims)
     centre = at.call(aten.mean.dim, x, listed, True)
     count = x.meta.numel() // centre.meta.numel()
     freedom = float(count - (is_unbiased if correction is None else correction))
@@ -221,67 +162,6 @@ def _spread(
     finish = _root if at.op.name.startswith("std") else terms.to_float
     spread = _changed(at, squares, lambda term: finish(term / freedom))
     return [spread, at.sheet(centre).reshaped(at.result.shape)]
-
-
-def _with_gain(
-    at: Lowering, groups: Groups, term: Term, gain: Value | None, bias: Value | None
-) -> Sheet:
-    term = term if gain is None else term * groups.row(at, gain)
-    return groups.wide(term if bias is None else term + groups.row(at, bias))
-
-
-@rule("rms_norm")
-def _rms_norm(
-    at: Lowering,
-    x: Value,
-    shape: Sequence[int],
-    gain: Value | None = None,
-    eps: float | None = None,
-) -> Sheet:
-    groups = Groups.of(at, x, range(-len(shape), 0))
-    eps = torch.finfo(torch.float32).eps if eps is None else eps
-    scale = apply("rsqrt", mean_of(apply("square", groups.term), groups.size) + eps)
-    return _with_gain(at, groups, groups.term * scale, gain, None)
-
-
-@rule("layer_norm")
-def _layer_norm(
-    at: Lowering,
-    x: Value,
-    shape: Sequence[int],
-    gain: Value | None = None,
-    bias: Value | None = None,
-    eps: float = 1e-5,
-    _cudnn: bool = True,
-) -> Sheet:
-    """Both sums are of x itself, so a kernel takes them in one sweep."""
-    groups = Groups.of(at, x, range(-len(shape), 0))
-    centre = mean_of(groups.term, groups.size)
-    variance = mean_of(apply("square", groups.term), groups.size) - apply("square", centre)
-    rounding_error = terms.detach(apply("max", -variance, 0))
-    term = (groups.term - centre) * apply("rsqrt", variance + rounding_error + eps)
-    return _with_gain(at, groups, term, gain, bias)
-
-
-@rule("softmax", "_softmax")
-def _softmax(at: Lowering, x: Value, dim: int, _dtype: Any = None) -> Sheet:
-    groups = Groups.of(at, x, dim)
-    odds = terms.exp(groups.term - terms.reduced("row_max", terms.detach(groups.term), groups.size))
-    return groups.wide(odds / sum_of(odds, groups.size))
-
-
-@rule("log_softmax", "_log_softmax")
-def _log_softmax(at: Lowering, x: Value, dim: int, _dtype: Any = None) -> Sheet:
-    groups = Groups.of(at, x, dim)
-    return groups.wide(groups.term - terms.reduced("logsumexp", groups.term, groups.size))
-
-
-@rule("logsumexp")
-def _logsumexp(at: Lowering, x: Value, dims: Dims, _keeps: bool = False) -> Sheet:
-    groups = Groups.of(at, x, dims)
-    return groups.narrow(terms.reduced("logsumexp", groups.term, groups.size)).reshaped(
-        at.result.shape
-    )
 
 
 def _is_small(term: Term) -> bool:
