@@ -1,6 +1,5 @@
 #include "infer/cached_decoder.h"
 
-#include <algorithm>
 #include <cmath>
 #include <numeric>
 
@@ -35,24 +34,6 @@ ir::Graph with_given_positions(const ir::Graph& graph) {
   });
 }
 
-// How many earlier tokens a piece must be run with, beside the cached keys. Nothing if only the
-// whole sequence will do.
-std::optional<int64_t> tokens_looked_back(const ir::Graph& graph) {
-  std::vector<bool> follows_attention;
-  int64_t reach = 0;
-  for (ir::Id id = 0; id < graph.size(); ++id) {
-    const ir::Node& node = graph[id];
-    follows_attention.push_back(
-        node.op == ir::Op::attention ||
-        std::ranges::any_of(node.in, [&](ir::Id in) { return follows_attention[in]; }));
-    if (ir::is_scan(node.op)) return std::nullopt;
-    if (node.op != ir::Op::shift) continue;
-    if (node.a < 0 || follows_attention[id]) return std::nullopt;
-    reach += node.a;
-  }
-  return reach;
-}
-
 }  // namespace
 
 CachedDecoder::CachedDecoder(const ModelConfig& config, const ReadParameter& read)
@@ -72,9 +53,7 @@ CachedDecoder::CachedDecoder(const ModelConfig& config, const ReadParameter& rea
     const bool attends = node.op == ir::Op::attention;
     if (attends) cache_width_ += 2 * graph_[node.in[1]].shape.cols;
   }
-  const std::optional<int64_t> reach = tokens_looked_back(graph_);
-  keeps_keys_ = reach.has_value();
-  reach_ = reach.value_or(0);
+  histories_ = Histories::of(graph_, config_.context);
 
   reserve(Region::io, (logits().offset + logits().size()) * kFloatBytes);
   device_->fill(bindings_(io(0, DType::i32, 0)).data, 0, logits().offset * kFloatBytes);
@@ -118,7 +97,9 @@ void CachedDecoder::restart(int64_t capacity) {
   }
   capacity_ = capacity;
   tokens_.clear();
-  if (keeps_keys_) reserve(Region::cache, capacity * cache_width_ * kFloatBytes);
+  if (!histories_) return;
+  reserve(Region::cache, histories_->bytes() + capacity * cache_width_ * kFloatBytes);
+  device_->fill(bindings_(histories_->ids()).data, 0, histories_->bytes());
 }
 
 std::span<const float> CachedDecoder::feed(std::span<const int32_t> tokens) {
@@ -132,9 +113,14 @@ std::span<const float> CachedDecoder::feed(std::span<const int32_t> tokens) {
         "trained with",
         token, config_.vocab);
   }
-  const int64_t known = keeps_keys_ ? std::ssize(tokens_) : 0;
+  const int64_t known = histories_ ? std::ssize(tokens_) : 0;
   tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
-  const int64_t piece = keeps_keys_ ? kTokensAtOnce : capacity_;
+  int64_t piece = capacity_;
+  if (histories_) {
+    std::ranges::copy(tokens, bindings_(histories_->ids()).as<int32_t>() + known);
+    if (histories_->empty()) piece = kTokensAtOnce;
+    if (!histories_->empty() && known > 0) piece = 1;
+  }
   for (int64_t first = known; first < std::ssize(tokens_); first += piece) {
     run(first, std::min(piece, std::ssize(tokens_) - first));
   }
@@ -152,34 +138,29 @@ Graph CachedDecoder::compile(int64_t count) const {
   for (int64_t number = 0; number < kInputs; ++number) {
     frame.bound.push_back(io(number, DType::i32, count));
   }
+  const ir::Graph graph = histories_ ? histories_->applied_to(graph_, count, frame.bound) : graph_;
   frame.bound.push_back(x);
-  compile_into(schedule, forward_graph(graph_, frame), frame, device_->select_kernels({}));
+  compile_into(schedule, forward_graph(graph, frame), frame, device_->select_kernels({}));
   schedule.append(op::Matmul{.a = x.row_range(count - 1, 1), .b = head_, .out = logits()});
   return schedule;
 }
 
 void CachedDecoder::run(int64_t first, int64_t count) {
-  const int64_t earlier = std::min(reach_, first), rows = earlier + count;
-  if (rows == reach_ + 1 && !for_one_token_) for_one_token_ = compile(rows);
-  Graph schedule = rows == reach_ + 1 ? *for_one_token_ : compile(rows);
-  int64_t offset = 0;
+  if (count == 1 && !for_one_token_) for_one_token_ = compile(1);
+  Graph schedule = count == 1 ? *for_one_token_ : compile(count);
+  if (histories_ && count == 1) histories_->move_to(first, schedule);
+  int64_t offset = histories_ ? histories_->bytes() / kFloatBytes : 0;
   for (Node& node : schedule.nodes) {
     auto* attention = std::get_if<op::Attention>(&node.op);
-    if (attention == nullptr || !keeps_keys_) continue;
+    if (attention == nullptr || !histories_) continue;
     const int64_t width = 2 * attention->heads.kv_width();
     attention->cache = in_region(Region::cache, DType::f32, offset, first + count, width);
     offset += capacity_ * width;
-    // The earlier tokens are there only for the shifts, and their keys are in the cache already.
-    for (Value* value : {&attention->q, &attention->k, &attention->v, &attention->out}) {
-      *value = value->row_range(earlier, count);
-    }
-    attention->heads.length = count;
   }
 
-  std::copy_n(&tokens_[first - earlier], rows,
-              bindings_(io(kTokensInput, DType::i32, rows)).as<int32_t>());
-  int32_t* positions = bindings_(io(kPositionsInput, DType::i32, rows)).as<int32_t>();
-  std::iota(positions, positions + rows, first - earlier);
+  std::copy_n(&tokens_[first], count, bindings_(io(kTokensInput, DType::i32, count)).as<int32_t>());
+  int32_t* positions = bindings_(io(kPositionsInput, DType::i32, count)).as<int32_t>();
+  std::iota(positions, positions + count, first);
   bindings_.plan = plan_memory(schedule, device_->select_kernels({}));
   bindings_.arena = reserve(arena_, bindings_.plan.arena_bytes);
   device_->compile(schedule, bindings_)->run();

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backend/device.h"
+#include "infer/histories.h"
 #include "model/weights.h"
 
 namespace stoker {
@@ -14,8 +15,8 @@ namespace stoker {
 using ReadParameter = std::function<std::vector<float>(const Parameter&)>;
 
 // A model on the CPU, fed one sequence a piece at a time. It keeps each attention's keys and
-// values, so a further token costs one row of work. A model that mixes tokens in another way than
-// by shifts before its first attention is run on its whole sequence each time.
+// values and what each shift needs, so a further token costs one row of work. A model with a
+// running sum or maximum is run on its whole sequence each time.
 class CachedDecoder {
  public:
   CachedDecoder(const ModelConfig& config, const ReadParameter& read);
@@ -47,9 +48,8 @@ class CachedDecoder {
   ir::Graph graph_;  // up to the head's input
   Value head_;
   float logit_cap_ = 0;
-  bool keeps_keys_ = true;
-  int64_t reach_ = 0;        // of all the shifts together
-  int64_t cache_width_ = 0;  // of all the attentions together
+  std::optional<Histories> histories_;  // absent when nothing is kept
+  int64_t cache_width_ = 0;             // of all the attentions together
   int64_t capacity_ = 0;
   std::vector<int32_t> tokens_;
   std::optional<Graph> for_one_token_;

@@ -2,6 +2,7 @@
 
 #include "backend/cpu/cpu_device.h"
 #include "engine/truth.h"
+#include "infer/cached_decoder.h"
 
 namespace stoker::testing {
 namespace {
@@ -67,6 +68,33 @@ TEST_F(Frontier, EachPartChangesTheLossAndWithoutThemItIsTheDecoder) {
   const double with_none = loss(off);
   off.emplace_back("model.family=decoder");
   EXPECT_EQ(loss(off), with_none);
+}
+
+TEST_F(Frontier, SamplingInPiecesGivesTheLossesOfAWholeSequence) {
+  for (PlanRequest request : {small_frontier(), small_request("nanochat", 40)}) {
+    request.model.window = 7;
+    Engine engine(*cpu, planned(request));
+    randomize(engine, 4);
+    CachedDecoder decoder(request.model, [&](const Parameter& parameter) {
+      return engine.read(parameter.in(Region::master));
+    });
+    const std::vector<int32_t> rows = random_rows(request);
+    std::span<const int32_t> left = rows;
+    for (const auto& pieces : {std::vector<size_t>{17, 1, 1, 20, 1}, {1, 1, 5, 1}}) {
+      const std::span<const int32_t> tokens = left.first(40);
+      left = left.subspan(40);
+      const std::vector<float> losses = engine.row_losses(tokens, tokens);
+      decoder.restart(40);
+      size_t fed = 0;
+      for (const size_t piece : pieces) {
+        const std::span<const float> logits = decoder.feed(tokens.subspan(fed, piece));
+        fed += piece;
+        double odds = 0;
+        for (const float logit : logits) odds += std::exp(double{logit});
+        EXPECT_NEAR(std::log(odds) - logits[tokens[fed - 1]], losses[fed - 1], 1e-4) << fed;
+      }
+    }
+  }
 }
 
 TEST_F(Frontier, AnEarlyStageTakesTheStepOfASmallerRun) {
