@@ -231,6 +231,10 @@ RunResult run_job(const TrainJob& job) {
   if (folder.finished_summary()) {
     brief_followers(job, std::nullopt, false);
     folder.explain_finished(job.inputs);
+    if (!job.core_tasks.empty() && !folder.finished_summary()["core"]) {
+      note("warning: that launch had no --core; score its model with `stoker eval {} --core`",
+           job.folder);
+    }
     return {Ending::done, closing_figures(folder.finished_summary()),
             read_file(folder.files().summary(), kMiB), true};
   }

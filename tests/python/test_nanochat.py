@@ -101,3 +101,9 @@ def test_a_run_resumes_and_every_command_knows_its_model(stoker, prose_shards, t
     assert stoker("sample", alone, "--prompt", "Ba", "--tokens", 5).stdout.startswith("Ba")
     for other in ("hf", "llmc"):
         assert "hold" in stoker.refuses("export", alone, "--to", other, "--out", tmp_path / other)
+
+
+def test_a_sweep_must_set_the_budget_that_its_candidates_share(stoker, prose_shards, tmp_path):
+    file = tmp_path / "sweep.toml"
+    file.write_text(f'base = "nanochat"\ndata = "{prose_shards}"\n[grid]\nmodel.layers = [1, 2]\n')
+    assert "set train.tokens" in stoker.refuses("sweep", file, "--out", tmp_path / "out")

@@ -22,6 +22,7 @@ from stoker.settings import (
     flatten,
     load_settings,
     overridden,
+    preset_of,
 )
 
 # Trials that differed in these could not be compared.
@@ -109,6 +110,11 @@ def read_spec(path: Path) -> Spec:
         load_settings([expanded(file["base"])], path.parent) if "base" in file else {},
         checked_settings(file.get("config", {}), f"{path}, [config]"),
     )
+    if preset_of(base) == "nanochat" and not BUDGET_KEYS & base.keys():
+        raise InputError(
+            f"{path}: nanochat's budget follows from the model's size, so candidates would get "
+            "different ones; set train.tokens or train.seconds under [config]"
+        )
     data = expanded(file["data"])
     spec = Spec(
         base=base,
