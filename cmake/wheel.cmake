@@ -4,6 +4,9 @@ if(NOT STOKER_PORTABLE)
   return()
 endif()
 
+# The binary's static C++ runtime must not replace the one that shared libraries use.
+target_link_options(stoker PRIVATE LINKER:--exclude-libs,ALL)
+
 # Just what backend/cpu/blas.cpp calls, which leaves out LAPACK and its Fortran runtime. Under a
 # name of its own, it cannot be mistaken for NumPy's or PyTorch's OpenBLAS.
 set(functions cblas_sgemm cblas_sgemv openblas_get_parallel openblas_set_num_threads)
