@@ -239,6 +239,8 @@ class _Tracer(TorchDispatchMode):
             if (known := self.aliases.read(args[0]).known) is None:
                 raise Unsupported("it reads a tensor's value into Python")
             return func(known)
+        if name == "dropout" and not (args[1] and args[2]):
+            return args[0]  # as in eager PyTorch; some versions' fake tensors make a copy
         if name.startswith("as_strided"):
             raise Unsupported("it depends on how a tensor lies in memory")
         if name == "detach" and self._is_new_and_own(args[0]):

@@ -34,9 +34,8 @@ def _drawn(at: Lowering, formula: Callable[..., Term], *operands: Value) -> Shee
 
 
 @rule("dropout")
-def _dropout(at: Lowering, x: Value, share: float, is_training: bool) -> Sheet:
-    if not is_training:
-        return at.sheet(x)
+def _dropout(at: Lowering, x: Value, share: float, _is_training: bool) -> Sheet:
+    """The tracer leaves out those that drop nothing."""
     gain = 1 / (1 - share) if share < 1 else 0.0
     return _drawn(at, lambda draw, term: term * terms.where(draw() < share, 0.0, gain), x)
 
