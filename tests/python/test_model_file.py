@@ -38,7 +38,7 @@ def finished(stoker, prose_shards, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model_file")
     rest = (*runs.SMALL, *BUDGET, *OWN, "--data", prose_shards, "--out", folder / "run")
     process = runs.start(stoker, "train", EXAMPLE, *rest)
-    runs.wait_for_step(process, folder / "run", 35)
+    runs.wait_for_step(process, folder / "run", 35, timeout=300)
     process.send_signal(signal.SIGKILL)
     process.communicate()
     file = shutil.copy(EXAMPLE, folder / "it's a #model.py")
