@@ -186,6 +186,7 @@ def function(
     tokens: int,
     length: int,
     precision: str,
+    kernels: str,
     /,
 ) -> Function: ...
 def captured_model(

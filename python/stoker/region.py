@@ -151,13 +151,14 @@ class Region:
         length: int,
         device: torch.device | str = "cpu",
         precision: str = "auto",
+        kernels: str = "auto",
         card: str = "",
     ) -> None:
         self.device = torch.empty(0, device=device).device
         if self.device.type not in ("cpu", "cuda"):
             raise InputError(f"stoker runs on the CPU and on NVIDIA GPUs, and not on {self.device}")
         results, dtypes = [x for x, _ in outputs], [dtype for _, dtype in outputs]
-        self._function = native.function(graph, results, dtypes, tokens, length, precision)
+        self._function = native.function(graph, results, dtypes, tokens, length, precision, kernels)
         self._card, self._tokens, self._seeds = card, tokens, graph.seeds
 
         def rows_of(rows: int) -> int:

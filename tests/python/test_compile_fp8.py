@@ -56,7 +56,7 @@ def exact_attention(q, k, v, window):
 class Trial:
     """Three copies of one idea: compiled, rounded in PyTorch, and exact."""
 
-    def __init__(self, base, make, device):
+    def __init__(self, base, make, device, kernels="auto"):
         torch.manual_seed(0)
         torch.compiler.reset()
         sizes = {"width": 256, "vocab": 1024, "context": 256} if device == "cuda" else {}
@@ -66,7 +66,7 @@ class Trial:
         for parameter in model.parameters():
             parameter.data.add_(0.02 * torch.randn_like(parameter))
         self.models = [model, with_rounded_matmuls(copy.deepcopy(model)), copy.deepcopy(model)]
-        self.compiled = stoker.compile(model, precision="fp8", strict=True)
+        self.compiled = stoker.compile(model, precision="fp8", strict=True, kernels=kernels)
 
     def check(self, passes=1):
         shape = (passes, 2, 8, self.size.context)
@@ -141,3 +141,13 @@ def test_a_weighted_loss_for_each_token(ideas, device):
     trial = Trial(ideas[0], ByToken, device)
     trial.check()
     trial.check(passes=2)
+
+
+@needs_gpu
+def test_the_portable_kernels_on_a_gpu(ideas):
+    trial = Trial(ideas[0], ideas[1]["base"], "cuda", kernels="portable")
+    trial.check()
+    tokens = torch.zeros(8, trial.size.context, dtype=torch.int64, device="cuda")
+    with torch.autocast("cuda", torch.bfloat16):
+        kernels = stoker.explain(trial.compiled, tokens, tokens.clone()).kernels
+    assert {kernel.implementation for kernel in kernels} == {"portable", "cublaslt"}

@@ -221,6 +221,24 @@ def test_an_h100_gets_the_presets_schedule(stoker, precision):
     assert sum(k.bytes for k in kernels) < 1.03 * sum(line["bytes"] for line in lines)
 
 
+def test_portable_kernels_and_what_fastest_takes(stoker):
+    if "hopper" not in stoker("plan", "autoresearch", "--gpu", "h100", status=None).stdout:
+        pytest.skip("needs a build with the Hopper kernels")
+
+    def kernels(width, **options):
+        return Decoder(1, width, 2, 1024, length=128).region(["loss"], **options).kernels()
+
+    def takes_fp8(width, **options):
+        return any("fp8" in k.name for k in kernels(width, precision="fastest", **options))
+
+    portable = kernels(256, card="h100", kernels="portable")
+    assert {k.implementation for k in portable} == {"portable", "cublaslt"}
+    assert takes_fp8(512, card="h100")
+    assert not takes_fp8(256, card="h100")
+    assert not takes_fp8(512, card="h100", kernels="portable")
+    assert not takes_fp8(512)
+
+
 def test_integers_and_floor(device):
     g = Graph()
     ids, x = g.input(TOKENS, 3, "int64"), g.input(TOKENS, 3, "f32")

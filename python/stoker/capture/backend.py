@@ -69,12 +69,19 @@ def checked_precision(precision: object) -> str:
     return precision
 
 
+def checked_kernels(kernels: object) -> str:
+    if kernels not in ("auto", "portable"):
+        raise InputError(f"kernels is {kernels!r}; choose auto or portable")
+    return str(kernels)
+
+
 @dataclass(frozen=True)
 class Backend:
     """Equal backends share Dynamo's graphs."""
 
     precision: str = "auto"
     strict: bool = False
+    kernels: str = "auto"
 
     def __call__(self, graph: fx.GraphModule, _examples: Sequence[Any]) -> "_CompiledGraph":
         return _CompiledGraph(graph, self)
@@ -89,10 +96,14 @@ def by_name(
     """`torch.compile(model, backend="stoker", options={"precision": ..., "strict": ...})`."""
     given = dict(options or {})
     backend = Backend(
-        checked_precision(given.pop("precision", "auto")), bool(given.pop("strict", False))
+        checked_precision(given.pop("precision", "auto")),
+        bool(given.pop("strict", False)),
+        checked_kernels(given.pop("kernels", "auto")),
     )
     if given:
-        raise InputError(f"stoker's options are precision and strict, and not {', '.join(given)}")
+        raise InputError(
+            f"stoker's options are precision, strict and kernels, and not {', '.join(given)}"
+        )
     return backend(graph, examples)
 
 
@@ -129,7 +140,8 @@ class _CompiledGraph:
             try:
                 if owner not in variants:
                     fixed = foldable(self._graph, args) - self._changing
-                    variants[owner] = Variant(self._graph, args, fixed, self._backend.precision)
+                    settings = self._backend.precision, self._backend.kernels
+                    variants[owner] = Variant(self._graph, args, fixed, *settings)
                 variant = variants[owner]
                 if isinstance(variant, Untraceable):
                     return self._run_in_pytorch(variant, args, listener)

@@ -13,6 +13,7 @@ from stoker.capture.backend import (
     STRICT_FIX,
     Backend,
     Listener,
+    checked_kernels,
     checked_precision,
     listening,
     warn_of_new,
@@ -23,18 +24,20 @@ from stoker.errors import InputError
 Model = TypeVar("Model", bound=Callable[..., Any])
 
 
-def compile(model: Model, precision: str = "auto", strict: bool = False) -> Model:
+def compile(
+    model: Model, precision: str = "auto", strict: bool = False, kernels: str = "auto"
+) -> Model:
     """Runs a PyTorch module's or function's forward and backward passes in stoker's kernels.
 
-    The result shares its parameters, buffers, mode and `state_dict` with `model`. `precision` is a
-    value of `train.precision`. What stoker cannot compile runs in PyTorch after one warning, or
-    with `strict` raises a CompileError.
+    The result shares its parameters, buffers, mode and `state_dict` with `model`. `precision` and
+    `kernels` take the values of those train.* keys. What stoker cannot compile runs in PyTorch
+    after one warning, or with `strict` raises a CompileError.
     """
     if not callable(model):
         raise InputError(
             f"stoker.compile takes a module or a function, and not {type(model).__name__}"
         )
-    backend = Backend(checked_precision(precision), bool(strict))
+    backend = Backend(checked_precision(precision), bool(strict), checked_kernels(kernels))
     if isinstance(model, nn.Module):
         return cast(Model, CompiledModule(getattr(model, "_orig_mod", model), backend))
     return cast(Model, functools.wraps(model)(_compiled_call(model, backend)))

@@ -40,7 +40,7 @@ def fallbacks_in(lowering: Lowering, steps: list[Op | Piece]) -> list[Fallback]:
     ]
 
 
-def _compiled(piece: Piece, device: torch.device, precision: str) -> _RegionCall:
+def _compiled(piece: Piece, device: torch.device, precision: str, kernels: str) -> _RegionCall:
     roots = list(piece.outputs.values())
     learns = any(root.learns for root in roots)
     try:
@@ -55,6 +55,7 @@ def _compiled(piece: Piece, device: torch.device, precision: str) -> _RegionCall
             length=piece.space.length,
             device=device,
             precision=precision,
+            kernels=kernels,
         )
         region.prepare(training=learns)
     except InputError as error:
@@ -69,6 +70,7 @@ class Plan:
         attentions: Mapping[Op, Attention],
         keys: Mapping[Op, Keys | None],
         precision: str,
+        kernels: str,
     ) -> None:
         with terms.new_scope():
             lowering = Lowering(program, attentions, keys)
@@ -76,7 +78,8 @@ class Plan:
             steps = cut(lowering)
         self.fallbacks = fallbacks_in(lowering, steps)
         self._steps = [
-            x if isinstance(x, Op) else _compiled(x, program.device, precision) for x in steps
+            x if isinstance(x, Op) else _compiled(x, program.device, precision, kernels)
+            for x in steps
         ]
         self._outputs, self._written = program.outputs, program.written
         self._effects = {

@@ -53,7 +53,12 @@ class Variant:
     """A mask that depends on the arguments is made first, and its form picks the plan."""
 
     def __init__(
-        self, graph: fx.GraphModule, args: Sequence[Any], fixed: set[int], precision: str
+        self,
+        graph: fx.GraphModule,
+        args: Sequence[Any],
+        fixed: set[int],
+        precision: str,
+        kernels: str,
     ) -> None:
         program = trace(graph, args, fixed)
         numbers = [number for number, arg in enumerate(args) if isinstance(arg, Tensor)]
@@ -64,7 +69,7 @@ class Variant:
             program = trace(graph, args, fixed)
         self._numbers = dict(zip(program.inputs, numbers, strict=True))
         self.watch = Watch(args, fixed)
-        self._program, self._precision = program, precision
+        self._program, self._settings = program, (precision, kernels)
         self._attentions = find_attention(program)
         self._keys = fixed_keys(program, self._attentions)
         self._open: dict[object, list[Op]] = {}
@@ -105,7 +110,7 @@ class Variant:
         keys = self._keys | {
             op: x for ops, x in zip(self._open.values(), stand_ins, strict=True) for op in ops
         }
-        plan = Plan(self._program, self._attentions, keys, self._precision)
+        plan = Plan(self._program, self._attentions, keys, *self._settings)
         if not self._open:  # no other plan will follow, and folded masks can be large
             for op in self._program.ops:
                 for result in op.results:

@@ -19,17 +19,21 @@ struct Function {
   Outline outline;
   CallRequest request;
   std::string precision;
+  bool portable = false;
 };
 
 Function function_of(const Draft& draft, const std::vector<DraftExpr>& results,
                      const std::vector<std::string>& dtypes, int64_t tokens, int64_t length,
-                     const std::string& precision) {
+                     const std::string& precision, const std::string& kernels) {
+  if (kernels != "auto" && kernels != "portable")
+    fail_input("kernels is '{}'; use auto or portable", kernels);
   const std::array kPrecisions{"auto", "fp32", "bf16", "fp8", "fastest"};
   if (std::ranges::count(kPrecisions, precision) == 0) {
     fail_input("precision is '{}'; use auto, fp32, bf16, fp8 or fastest", precision);
   }
   if (results.empty()) fail_input("a region needs at least one output");
-  Function function{outline_with(draft, results), {tokens, length}, precision};
+  Function function{
+      outline_with(draft, results), {tokens, length}, precision, kernels == "portable"};
   for (size_t root = 0; root < results.size(); ++root) {
     const DType dtype = dtype_named(dtypes.at(root));
     if ((dtype == DType::i64) != draft.outline.graph[results[root].id].is_int) {
@@ -49,7 +53,23 @@ std::vector<size_t> differentiable_outputs(const Function& function) {
   return outputs;
 }
 
-bool uses_fp8(const std::string& precision, const std::optional<GpuCard>& card) {
+// In a narrower model, FP8's casts cost more than its matmuls save.
+bool is_wide(const ir::Graph& graph) {
+  constexpr int64_t kNarrowestWinner = 512;
+  const std::vector<bool> live = graph.live();
+  for (ir::Id id = 0; id < graph.size(); ++id) {
+    const ir::Node& node = graph[id];
+    if (!live[id] || (node.op != ir::Op::matmul && node.op != ir::Op::head_loss)) continue;
+    const auto [rows, cols] = graph[node.in[1]].shape;
+    if (std::min(rows, cols) >= kNarrowestWinner) return true;
+  }
+  return false;
+}
+
+// Nothing is timed here, so `fastest` takes FP8 only with the Hopper kernels, where it is known to
+// win.
+bool uses_fp8(const Function& function, const Target& target, const std::optional<GpuCard>& card) {
+  const std::string& precision = function.precision;
   if (card && precision == "fp32") {
     fail_input("precision: fp32 is for the CPU; on a GPU use bf16 or fp8");
   }
@@ -57,7 +77,8 @@ bool uses_fp8(const std::string& precision, const std::optional<GpuCard>& card) 
     fail_input("precision: fp8 needs sm_89 or newer, and the {} is sm_{}; use bf16", card->name,
                card->architecture);
   }
-  return precision == "fp8" || (precision == "fastest" && card && card->architecture == 90);
+  return precision == "fp8" || (precision == "fastest" && target.abilities().hides_epilogues &&
+                                is_wide(function.outline.graph));
 }
 
 struct KernelFacts {
@@ -74,12 +95,13 @@ class Call {
   Call(const Function& function, const std::vector<size_t>& seeded, std::string device,
        uintptr_t stream, const std::string& card, bool deterministic)
       : device_(std::move(device)) {
-    const KernelRequest kernels =
-        kernels_for(function.outline, function.request.length, deterministic);
+    KernelRequest kernels = kernels_for(function.outline, function.request.length, deterministic);
+    kernels.portable = function.portable;
+    if (function.portable) kernels.attention = "portable";
     const auto plan_for = [&](const Target& target, const std::optional<GpuCard>& its_card) {
       CallRequest request = function.request;
       request.seeded = seeded;
-      request.fp8 = uses_fp8(function.precision, its_card);
+      request.fp8 = uses_fp8(function, target, its_card);
       plan = plan_call(function.outline, request, target);
       target_ = &target;
     };
