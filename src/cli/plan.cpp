@@ -82,7 +82,7 @@ int plan(const PlanArguments& arguments) {
     std::fputs(settings.toml().c_str(), stdout);
     return 0;
   }
-  StartOptions options;
+  StartOptions options{.ranks = ranks};
   if (!arguments.gpu.empty()) options.card = card_named(arguments.gpu);
   const RunInputs inputs = open_inputs(settings, arguments.data, arguments.init, "", options);
   const Config& config = inputs.config;

@@ -75,7 +75,7 @@ int train_as_rank(const TrainArguments& arguments, const Settings& settings, Ran
   TraceWriter trace(arguments.trace);
   StopAtStep stop_at(arguments.stop_at.value_or(0));
   const StartOptions start{inherit_by(arguments.init, arguments.from, arguments.keep_recipe),
-                           arguments.force};
+                           arguments.force, std::nullopt, ranks.count()};
   const std::string& model = arguments.from.empty() ? arguments.init : arguments.from;
   TrainJob job{.inputs = open_inputs(settings, arguments.data, model, arguments.out, start),
                .folder = arguments.out,

@@ -24,7 +24,7 @@ constexpr Size kSizes[] = {
     {0, 2, 128, 2048},         {0.2, 4, 256, 8192},        {1.5, 4, 512, 16'384},
     {6, 6, 512, 32'768},       {20, 8, 512, 65'536},       {90, 10, 640, 131'072},
     {200, 10, 768, 131'072},   {600, 12, 896, 262'144},    {1500, 16, 1024, 262'144},
-    {6000, 20, 1280, 524'288}, {16'000, 24, 1536, 524'288}};
+    {6000, 20, 1280, 262'144}, {16'000, 24, 1536, 262'144}};
 
 // The tokens that a model of this size gets through before the first of the budgets runs out.
 double tokens_read(const Size& size, const Settings& settings, const ConfigDefaults& known,
@@ -91,6 +91,8 @@ void derive_shape(const Settings& settings, const ConfigDefaults& known, Config&
   ModelConfig& model = config.model;
   if (!settings.has("model.layers")) model.layers = size.layers;
   if (!settings.has("model.width")) model.width = size.width;
+  // Each table's gradient is as large as the batch, so a deep model has them in fewer layers.
+  if (!settings.has("model.value_ngrams") && model.layers > 10) model.value_ngrams = "20003000";
   size.layers = model.layers;
   size.width = model.width;
   if (!settings.has("model.ngram_rows")) {

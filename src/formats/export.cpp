@@ -58,6 +58,10 @@ std::string export_model(const StoredModel& model, const std::string& format,
     fail_input("{} has a model.family that --to hf cannot hold; use --to safetensors",
                model.source);
   }
+  if (kind != "safetensors" && model.shape().activation_shift != 0) {
+    fail_input("{} has a model.activation_shift, which --to {} cannot hold; use --to safetensors",
+               model.source, kind);
+  }
   if (kind == "llmc") {
     std::string path = file_for(out, "model.bin");
     require_replaceable(path, is_llmc_model, "an llm.c model", "--out");

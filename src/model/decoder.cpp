@@ -141,6 +141,7 @@ Expr Decoder::mlp(Expr n) {
 Expr Decoder::activation(Expr h) {
   const bool is_relu = config.mlp == ActivationKind::relu_squared;
   const Label label(graph, is_relu ? "relu2" : "gelu");
+  if (config.activation_shift != 0) h = h - config.activation_shift;
   if (is_relu) return square(relu(h));
   return config.mlp == ActivationKind::gelu_exact ? exact_gelu(h) : gelu(h);
 }

@@ -62,11 +62,6 @@ Expr Frontier::attend(Expr n, Expr q, Expr k, Expr v) {
   return config.head_gate ? heads * gate("head_gate", n, config.heads) : heads;
 }
 
-Expr Frontier::activation(Expr h) {
-  const Label label(graph, "activation");
-  return Decoder::activation(config.activation_shift != 0 ? h - config.activation_shift : h);
-}
-
 Expr Frontier::mlp(Expr n) {
   const Expr y = Decoder::mlp(n);
   return config.mlp_output_norm ? rms(y) : y;

@@ -13,7 +13,6 @@ class Frontier : public Decoder {
   Expr look_up() override;
   Expr values(Expr n, Expr v) override;
   Expr attend(Expr n, Expr q, Expr k, Expr v) override;
-  Expr activation(Expr h) override;
   Expr mlp(Expr n) override;
   Expr norm(const std::string& name, Expr x) override;
 

@@ -47,12 +47,12 @@ void validate_frontier_parts(const ModelConfig& config) {
                                                 {"key_shift", config.key_shift},
                                                 {"head_norm", config.head_norm},
                                                 {"head_gate", config.head_gate},
-                                                {"mlp_output_norm", config.mlp_output_norm},
-                                                {"activation_shift", config.activation_shift != 0}};
+                                                {"mlp_output_norm", config.mlp_output_norm}};
   for (const auto& [key, is_on] : parts) {
     if (!is_on || config.family == Family::frontier) continue;
-    fail_input("model.{} is a part of the frontier model alone; set model.family=frontier too",
-               key);
+    fail_input(
+        "model.{} is a part of the frontier model alone; turn it off, or set model.family=frontier",
+        key);
   }
 }
 

@@ -89,10 +89,11 @@ std::string tables_line(const RunPlan& plan) {
   if (tables.empty()) return "";
   int64_t size = 0;
   for (const Parameter& table : tables) size += table.size();
-  return fmt::format("tables   {} of those are in {} sparse table{} of up to {} rows\n",
-                     with_prefix(static_cast<double>(size)), tables.size(),
-                     tables.size() > 1 ? "s" : "",
-                     std::ranges::max(tables, {}, &Parameter::rows).rows());
+  return fmt::format(
+      "tables   {} of those are in {} sparse table{} of up to {} rows: {} of the model's file\n",
+      with_prefix(static_cast<double>(size)), tables.size(), tables.size() > 1 ? "s" : "",
+      std::ranges::max(tables, {}, &Parameter::rows).rows(),
+      bytes_text(size * size_of(DType::f32)));
 }
 
 std::string growth_line(const RunPlan& plan) {

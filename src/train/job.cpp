@@ -107,7 +107,8 @@ void describe_data(const Config& config, const Dataset& data, int64_t steps) {
   const double budget = static_cast<double>(steps) * static_cast<double>(config.train.batch_tokens);
   note("data     {} tokens to train on and {} to validate on{}", with_prefix(tokens),
        data.val.tokens.empty() ? "none" : with_prefix(static_cast<double>(data.val.tokens.size())),
-       budget > 0 && !data.train.mixture && !data.has_conversations()
+       budget > 0 && config.train.batch_doublings == 0 && !data.train.mixture &&
+               !data.has_conversations()
            ? fmt::format("; {} steps make {:.3g} epochs", steps, budget / tokens)
            : "");
   const int64_t length = config.train.sequence_length;

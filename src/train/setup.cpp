@@ -68,6 +68,16 @@ void describe_device(const std::optional<GpuCard>& card, ConfigDefaults& default
   defaults.memory_bytes = card ? card->memory_bytes : 4 * kGiB;
 }
 
+void explain_missing_tables(const Settings& settings, const Config& config) {
+  const ModelConfig& model = config.model;
+  const bool are_named =
+      (model.input_ngrams + model.value_ngrams).find_first_not_of('0') != std::string::npos;
+  if (!are_named || model.ngram_rows > 0 || settings.has("model.ngram_rows")) return;
+  note("the model has no n-gram tables{}; set model.ngram_rows to have them",
+       config.preset == "frontier" ? ", as this run repeats its data or has no memory to spare"
+                                   : "");
+}
+
 // The same shards must keep the meaning that they had when the run began.
 void keep_runs_tokenizer(const Tokenizer& own, const std::string& data_path, Dataset& data) {
   if (!data.tokenizer) {
@@ -244,10 +254,12 @@ RunInputs open_inputs(const Settings& settings, const std::string& data_path,
   if (inputs.config.preset == "frontier") {
     describe_device(options.card ? options.card : card_of_device(inputs.config.train.device),
                     defaults);
+    defaults.bf16_tflops *= options.ranks;
     inputs.config = origin.resolve(settings, defaults);
   }
   origin.review(settings, inputs.config);
   if (data_path.empty()) {
+    explain_missing_tables(settings, inputs.config);
     capture_if_named(defaults.model, inputs.config);
     return inputs;
   }
@@ -270,6 +282,7 @@ RunInputs open_inputs(const Settings& settings, const std::string& data_path,
   if (inputs.data.tokenizer) defaults.vocab = inputs.data.tokenizer->vocab_size();
   defaults.data_tokens = inputs.data.train.tokens.size();
   inputs.config = origin.resolve(settings, defaults);
+  explain_missing_tables(settings, inputs.config);
   inputs.data.limit_ids(inputs.config.model.vocab);
   capture_if_named(defaults.model, inputs.config);
   return inputs;

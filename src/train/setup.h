@@ -91,6 +91,7 @@ struct StartOptions {
   Inherit inherit = Inherit::weights;
   bool force = false;           // start again in a folder that holds a run
   std::optional<GpuCard> card;  // what a preset sizes itself for, in place of train.device
+  int32_t ranks = 1;            // each with such a card
 };
 
 // A config that follows its data and the weights it starts from.

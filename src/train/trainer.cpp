@@ -199,7 +199,8 @@ bool Trainer::in_warmdown() const {
   if (optim.schedule != ScheduleKind::wsd && optim.schedule != ScheduleKind::trapezoid)
     return false;
   const OptimConfig fall_alone{.schedule = optim.schedule, .warmdown = optim.warmdown};
-  return rate_share(fall_alone, 0, schedule_point()) < 1;
+  return rate_share(fall_alone, 0, schedule_point()) < 1 ||
+         progress() > 1 - std::max(optim.muon_warmdown, optim.table_warmdown);
 }
 
 std::optional<double> Trainer::tokens_per_second() const {

@@ -36,10 +36,12 @@ def test_a_larger_budget_gets_a_larger_model_and_batch(sized, budgets):
         values = [size[name] for size in sizes]
         assert values == sorted(set(values)), name
     assert sizes[1]["ngram_rows"] < sizes[2]["ngram_rows"]
+    assert sizes[-1]["ngram_rows"] >= 2**17
 
 
 def test_a_slower_or_smaller_card_gets_less(sized):
     whole = sized()
+    assert sized("--gpus", 8)["weights"] > whole["weights"]
     assert sized(gpu="l4")["weights"] < whole["weights"]
     capped = sized("train.memory_gib=16")
     assert capped["weights"] == whole["weights"]
@@ -58,10 +60,13 @@ def test_the_choice_fits_the_card_without_recomputing(stoker, gpu, budget):
     assert (plan["fits"], plan["recompute"]) == (True, "none")
 
 
-def test_data_that_is_read_many_times_gets_a_small_model_and_no_tables(sized, byte_shards):
+def test_data_that_is_read_many_times_gets_a_small_model_and_no_tables(stoker, sized, byte_shards):
     on_little = sized("--data", byte_shards)
     assert on_little["weights"] < sized()["weights"] / 50
     assert on_little["ngram_rows"] == 0
+    assert (
+        "repeats its data" in stoker("plan", "frontier", "--config", "--data", byte_shards).stderr
+    )
     assert sized("--data", byte_shards, "train.tokens=90k")["ngram_rows"] > 0
 
 
