@@ -255,12 +255,13 @@ def test_a_candidate_may_name_its_own_choice_of_precision(tmp_path):
     assert record.trials_of(record.candidates[1])[0].summary["fastest"] == "fp8"
 
 
-def test_a_sweep_that_ran_in_bf16_before_any_timing_stays_in_it(tmp_path):
+@pytest.mark.parametrize(("device", "kept"), [("NVIDIA L40S", "bf16"), ("NVIDIA H100 NVL", None)])
+def test_a_sweep_from_before_any_timing_keeps_its_cards_rule(tmp_path, device, kept):
     sweep(tmp_path, OFFSETS)
     contents = json.loads((tmp_path / "sweep.json").read_text())
     del contents["fastest"]
     for trial in contents["trials"].values():
-        trial["summary"]["precision"] = "bf16"
+        trial["summary"] |= {"precision": "bf16", "device": device}
     (tmp_path / "sweep.json").write_text(json.dumps(contents))
     record = load_record(tmp_path)
-    assert record.trial_settings(record.candidates[0], 0)["train.fastest"] == "bf16"
+    assert record.trial_settings(record.candidates[0], 0).get("train.fastest") == kept

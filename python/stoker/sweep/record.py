@@ -1,8 +1,10 @@
 """sweep.json: everything that a sweep has done. Verdicts and next steps follow from it alone."""
 
 import json
+import re
 import secrets
 import shutil
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -150,6 +152,13 @@ def trial_folder(sweep_folder: Path, trial: Trial) -> Path:
     return sweep_folder / "trials" / trial.name
 
 
+def _fastest_before_timing(trials: Iterable[Trial]) -> str | None:
+    """It took FP8 on Hopper alone, so new trials on another card must not gain it over old ones."""
+    on_gpus = [trial.summary for trial in trials if trial.summary.get("precision") == "bf16"]
+    off_hopper = any(not re.search("H[12]00", each.get("device", "")) for each in on_gpus)
+    return "bf16" if off_hopper else None
+
+
 def load_record(folder: Path) -> Record:
     path = folder / RECORD_FILE
     contents = read_json_object(path)
@@ -173,9 +182,7 @@ def load_record(folder: Path) -> Record:
             name: Trial(**fields | {"state": State(fields["state"])})
             for name, fields in contents["trials"].items()
         }
-        # Earlier trials had no timing, and new ones must not gain FP8 over them.
-        precisions = {trial.summary.get("precision") for trial in contents["trials"].values()}
-        contents.setdefault("fastest", "bf16" if precisions - {None} == {"bf16"} else None)
+        contents.setdefault("fastest", _fastest_before_timing(contents["trials"].values()))
         return Record(**contents)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged ({error!r}); restore it or use a new --out") from error
