@@ -218,6 +218,7 @@ int doctor(const DoctorOptions& options) {
   if (options.out && !options.full)
     fail_input("--out names the file that --full writes; add --full");
   const std::string path = options.out.value_or(kReportFile);
+  if (path.empty()) fail_input("--out is empty; name a file, or leave it out");
   if (options.full) require_replaceable(path, is_full_report, "a report of doctor", "--out");
 
   Json report = examine(options);

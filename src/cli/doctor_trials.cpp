@@ -51,6 +51,8 @@ std::vector<Words> trials_for(const Json& gpu, size_t index) {
 class Scratch {
  public:
   Scratch() {
+    const char* folder = std::getenv("TMPDIR");
+    path_ = join_path(folder != nullptr && *folder != 0 ? folder : "/tmp", "stoker-doctor-XXXXXX");
     if (mkdtemp(path_.data()) == nullptr) {
       fail_run("cannot make {}: {}; set TMPDIR to another folder", path_, std::strerror(errno));
     }
@@ -66,7 +68,7 @@ class Scratch {
   std::string operator/(std::string_view name) const { return join_path(path_, name); }
 
  private:
-  std::string path_ = std::filesystem::temp_directory_path() / "stoker-doctor-XXXXXX";
+  std::string path_;
 };
 
 // Gives waitpid's status.

@@ -110,4 +110,8 @@ def test_full_replaces_no_other_file_and_needs_the_real_card(stoker, tmp_path):
     assert "--out" in stoker("doctor", "--full", "--out", path, status=2).stderr
     assert path.read_text() == '{"mine": 1}'
     assert "leave out --gpu" in stoker("doctor", "--full", "--gpu", "l4", status=2).stderr
+    assert "--out is empty" in stoker("doctor", "--full", "--out", "", status=2).stderr
+    no_folder = NO_GPU | {"TMPDIR": str(tmp_path / "missing")}
+    failure = stoker("doctor", "--full", "--out", tmp_path / "new", env=no_folder, status=1)
+    assert "set TMPDIR" in failure.stderr
     assert "add --full" in stoker("doctor", "--out", path, status=2).stderr
