@@ -90,6 +90,22 @@ TEST_F(StartUpCheck, TakesAnotherAttentionAndKeepsFp8) {
                                 EndsWith("train.attention=portable"))));
 }
 
+TEST_F(StartUpCheck, TriesEveryAttentionEvenIfOneWasNamed) {
+  request.attention = "hopper";
+  gpu.is_spoiled = [](const std::string& name) {
+    return name.starts_with("attention on") && !name.ends_with("cudnn");
+  };
+  EXPECT_EQ(choose().plan.request.attention, "cudnn");
+  gpu.spoil("attention on");
+  EXPECT_THAT(error_of<RunError>([&] { choose(); }), HasSubstr("no other kernel is left"));
+}
+
+TEST_F(StartUpCheck, KeepsFp8WhenAnotherKernelCannotBeLaunched) {
+  gpu.spoil("out.d_weight: matmul on hopper");
+  gpu.damage = Damage::failed_launch;
+  EXPECT_THAT(choose().findings.fallbacks, ElementsAre(EndsWith("train.kernels=portable")));
+}
+
 TEST_F(StartUpCheck, GoesFromHopperToPortableAndThenToUnfused) {
   request.fp8 = false;
   gpu.spoil("up: matmul+");

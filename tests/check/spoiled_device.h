@@ -79,6 +79,9 @@ class SpoiledDevice : public Device {
         own.plan.workspace_bytes = {own.plan.workspace_bytes[index]};
         device.sound_->compile(graph, own)->run_timed();
         if (device.is_spoiled(describe(node) + " on " + device.target_->kernel_name(node.op))) {
+          if (device.damage == Damage::failed_launch) {
+            fail_run("{}: too many resources requested for launch", describe(node));
+          }
           const Operands operands = operands_of(node.op);
           device.harm(*(operands.writes.empty() ? operands.updates : operands.writes).at(0), own);
         }
@@ -95,7 +98,6 @@ class SpoiledDevice : public Device {
   };
 
   void harm(Value value, const Bindings& at) {
-    if (damage == Damage::failed_launch) fail_run("too many resources requested for launch");
     const int64_t size = size_of(value.dtype);
     std::vector<uint8_t> bytes(span_bytes(value));
     copy(bytes.data(), at(value).data, std::ssize(bytes));

@@ -4,6 +4,7 @@
 #include <array>
 #include <chrono>
 #include <cmath>
+#include <set>
 #include <sstream>
 
 #include "backend/cpu/blas.h"
@@ -51,9 +52,17 @@ bool can_select(Device& device, const PlanRequest& request) try {
   return false;
 }
 
+using Taken = std::set<Fallback>;
+
 // The cheapest change that takes the faulty kernel out of the run.
-Fallback fallback_from(const KernelVerdict& verdict, Device& device, const PlanRequest& request) {
-  bool has_fp8 = true, attends = false, is_hoppers = device.card().value().architecture == 90;
+Fallback fallback_from(const KernelVerdict& verdict, Device& device, const PlanRequest& request,
+                       const Taken& taken) {
+  // A failure to compile or launch has no node, but its message has the kernel's name.
+  const std::string_view words =
+      std::string_view(verdict.fault).substr(0, verdict.fault.find('\n'));
+  bool has_fp8 =
+      words.find("fp8") != std::string::npos || words.find("quantize") != std::string::npos;
+  bool attends = false, is_hoppers = device.card().value().architecture == 90;
   if (verdict.node) {
     KernelOp op = verdict.node->op;
     has_fp8 = std::ranges::any_of(operands_of(op).all(), is_fp8, &Value::dtype);
@@ -62,10 +71,10 @@ Fallback fallback_from(const KernelVerdict& verdict, Device& device, const PlanR
     is_hoppers = verdict.kernel.find("hopper") != std::string::npos;
   }
   if (request.fp8 && has_fp8) return Fallback::bf16;
-  if (attends && request.attention == "auto" && !request.portable) {
+  if (attends) {
     const Fallback other =
         verdict.kernel == "portable" ? Fallback::cudnn_attention : Fallback::portable_attention;
-    if (can_select(device, after(other, request))) return other;
+    if (!taken.contains(other) && can_select(device, after(other, request))) return other;
   }
   if (is_hoppers && !request.portable) return Fallback::portable;
   if (request.fuse) return Fallback::unfused;
@@ -79,7 +88,8 @@ struct Alarm {
   std::array<char, 600> text{};
 };
 
-Alarm alarm_for(const KernelVerdict& verdict, Device& device, const PlanRequest& request) {
+Alarm alarm_for(const KernelVerdict& verdict, Device& device, const PlanRequest& request,
+                const Taken& taken) {
   std::string text = verdict.fault.substr(0, verdict.fault.find('\n'));
   if (verdict.node) {
     text = fmt::format("'{}' ({}) is wrong: {}", describe(*verdict.node), verdict.kernel, text);
@@ -94,7 +104,7 @@ Alarm alarm_for(const KernelVerdict& verdict, Device& device, const PlanRequest&
         text);
   }
   if (request.ranks > 1) text = fmt::format("on rank {}, {}", request.rank, text);
-  Alarm alarm{true, fallback_from(verdict, device, request)};
+  Alarm alarm{true, fallback_from(verdict, device, request, taken)};
   text.copy(alarm.text.data(), alarm.text.size() - 1);
   return alarm;
 }
@@ -151,7 +161,7 @@ bool has_reference() try {
   return false;
 }
 
-Alarm check_once(Device& device, ChosenKernels& chosen) {
+Alarm check_once(Device& device, ChosenKernels& chosen, const Taken& taken) {
   KernelFindings& findings = chosen.findings;
   const Memo memo("check", device, {&chosen});
   if (memo.answer()) {
@@ -164,7 +174,7 @@ Alarm check_once(Device& device, ChosenKernels& chosen) {
   findings.seconds +=
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   if (!verdicts.empty() && !verdicts.back().fault.empty()) {
-    return alarm_for(verdicts.back(), device, chosen.plan.request);
+    return alarm_for(verdicts.back(), device, chosen.plan.request, taken);
   }
   findings.check = "passed";
   findings.kernels = std::ssize(verdicts);
@@ -177,11 +187,12 @@ Alarm check_once(Device& device, ChosenKernels& chosen) {
 
 ChosenKernels first_that_passes(Device& device, PlanRequest request, bool check, Ranks& ranks) {
   ChosenKernels chosen;
+  Taken taken;
   while (true) {
     chosen.target = &device.select_kernels(request.kernels());
     chosen.plan = plan_for_all_ranks(request, *chosen.target, ranks);
     const std::vector<Alarm> alarms =
-        ranks.gather(std::vector{check ? check_once(device, chosen) : Alarm{}});
+        ranks.gather(std::vector{check ? check_once(device, chosen, taken) : Alarm{}});
     const auto alarm = std::ranges::find_if(alarms, &Alarm::is_raised);
     if (alarm == alarms.end()) return chosen;
     if (alarm->fallback == Fallback::none) {
@@ -195,6 +206,7 @@ ChosenKernels first_that_passes(Device& device, PlanRequest request, bool check,
         fmt::format("{}; going on with {}", alarm->text.data(),
                     kFallbackSettings.at(static_cast<size_t>(alarm->fallback))));
     note("warning: kernel check: {}", chosen.findings.fallbacks.back());
+    taken.insert(alarm->fallback);
     request = after(alarm->fallback, request);
   }
 }
