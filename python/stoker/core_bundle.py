@@ -21,7 +21,7 @@ from stoker.errors import InputError
 
 _ORDER_SEED = 1337
 _EXAMPLES_SEED = 1234
-_FIELDS = {
+_FIELDS: dict[str, dict[str, type]] = {
     "multiple_choice": {"query": str, "choices": list, "gold": int},
     "schema": {"context_options": list, "continuation": str, "gold": int},
     "language_modeling": {"context": str, "continuation": str},

@@ -15,6 +15,13 @@
 
 namespace stoker::kernels::portable {
 
+// ptxas needs a few more registers there, and a head of 128 leaves none.
+#if __CUDA_ARCH__ == 800
+inline constexpr bool kIsSm80 = true;
+#else
+inline constexpr bool kIsSm80 = false;
+#endif
+
 template <int kSize>
 struct KeyConfig {
   static constexpr int kHeadSize = kSize;
@@ -24,7 +31,8 @@ struct KeyConfig {
   static constexpr int kWarpRows = kSize <= 128 ? 32 : 16;
   static constexpr int kKeys = kPairs * kWarpRows;
   static constexpr int kQueries = kSize <= 64 ? 64 : kWarpRows;
-  static constexpr int kDqChannels = kSize % 32 != 0 || kSize == 32 ? 16 : 32;
+  static constexpr bool kNarrowDq = kSize % 32 != 0 || kSize == 32 || (kSize == 128 && kIsSm80);
+  static constexpr int kDqChannels = kNarrowDq ? 16 : 32;
 
   using Tile = SharedTile<kHeadSize>;
   using Scores = SharedTile<kQueries>;  // a row for each key
