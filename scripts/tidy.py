@@ -44,12 +44,16 @@ def is_clean(entry: dict[str, str]) -> bool:
     return result.returncode == 0
 
 
+def is_ours(source: Path) -> bool:
+    """In a unity build, CMake's files stand for whole folders of ours."""
+    return source.parent.name == "Unity" or any(map(source.is_relative_to, SOURCE_FOLDERS))
+
+
 def main() -> int:
     build, *named = (Path(argument).resolve() for argument in sys.argv[1:])
     entries = json.loads((build / "compile_commands.json").read_text())
     by_file = {Path(entry["file"]): entry for entry in entries}
-    ours = [source for source in by_file if any(map(source.is_relative_to, SOURCE_FOLDERS))]
-    sources = named or ours
+    sources = named or [*filter(is_ours, by_file)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         results = list(pool.map(is_clean, [by_file[source] for source in sources]))
     print(f"clang-tidy: {sum(results)} of {len(results)} files are clean")

@@ -6,7 +6,7 @@ function(stoker_binding target)
   set_target_properties(${target} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
   # The process may hold another CUDA runtime, or another fmt.
   target_link_options(${target} PRIVATE LINKER:--exclude-libs,ALL)
-  stoker_warnings(${target})
+  stoker_build_rules(${target})
   add_dependencies(stoker_bindings ${target})
   if(SKBUILD)
     install(TARGETS ${target} LIBRARY ${in_wheel})

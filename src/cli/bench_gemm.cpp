@@ -15,7 +15,7 @@ namespace {
 constexpr double kMostSeconds = 600;
 constexpr const char* kColumns = "{:<15}{:<6}{:<23}{:<56}{:>8}{:>9}{:>13}{:>9}\n";
 
-struct Options {
+struct GemmOptions {
   GemmBenchOptions bench;
   bool json = false;
 };
@@ -42,7 +42,7 @@ void print_row(const GemmBenchRow& row, bool json) {
   std::fflush(stdout);
 }
 
-int run(const Options& options) {
+int time_gemms(const GemmOptions& options) {
   if (!(options.bench.seconds > 0 && options.bench.seconds <= kMostSeconds)) {
     fail_input("--seconds: {} is out of range. Use a positive number up to {}",
                options.bench.seconds, kMostSeconds);
@@ -68,14 +68,14 @@ int run(const Options& options) {
 }  // namespace
 
 void add_bench_gemm(Command bench) {
-  const auto options = std::make_shared<Options>();
+  const auto options = std::make_shared<GemmOptions>();
   Command command = bench.subcommand("gemm", "Time our fused matmuls beside cuBLASLt's");
   command.option("--model", options->bench.model,
                  "Whose shapes: autoresearch (the default), gpt2 or llama");
   command.option("--seconds", options->bench.seconds, "How long to time each kernel (0.3)");
   command.option("--device", options->bench.gpu, "The GPU's index (0)");
   command.flag("--json", options->json, "Print a JSON object a line");
-  command.on_run([options] { return run(*options); });
+  command.on_run([options] { return time_gemms(*options); });
 }
 
 }  // namespace stoker::cli

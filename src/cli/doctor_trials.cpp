@@ -17,7 +17,7 @@
 namespace stoker::cli {
 namespace {
 
-constexpr unsigned kMostSeconds = 600;
+constexpr unsigned kMostTrialSeconds = 600;
 
 using Words = std::vector<std::string>;
 
@@ -82,7 +82,7 @@ int run_self(Words words, const std::string& output, const std::string& log) {
   if (child == 0) {
     dup2(creat(output.c_str(), S_IRUSR | S_IWUSR), STDOUT_FILENO);
     dup2(creat(log.c_str(), S_IRUSR | S_IWUSR), STDERR_FILENO);
-    alarm(kMostSeconds);
+    alarm(kMostTrialSeconds);
     execv("/proc/self/exe", arguments.data());
     _exit(1);
   }
@@ -95,7 +95,7 @@ Json problem_of(int status, const std::string& log) {
   if (status == 0) return nullptr;
   if (WIFSIGNALED(status)) {
     return WTERMSIG(status) == SIGALRM
-               ? fmt::format("it did not end within {} s", kMostSeconds)
+               ? fmt::format("it did not end within {} s", kMostTrialSeconds)
                : fmt::format("it crashed ({})", strsignal(WTERMSIG(status)));
   }
   const size_t error = log.rfind("error: ");

@@ -86,7 +86,7 @@ int64_t ngram_rows(const Config& config, const ConfigDefaults& known, int64_t ba
   return rows > 0 ? static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(rows))) : 0;
 }
 
-void derive_shape(const Settings& settings, const ConfigDefaults& known, Config& config) {
+void shape_by_budget(const Settings& settings, const ConfigDefaults& known, Config& config) {
   Size size = size_for(settings, known, config);
   ModelConfig& model = config.model;
   if (!settings.has("model.layers")) model.layers = size.layers;
@@ -101,7 +101,7 @@ void derive_shape(const Settings& settings, const ConfigDefaults& known, Config&
   }
 }
 
-void derive_recipe(const Settings& settings, const ConfigDefaults& known, Config& config) {
+void recipe_by_budget(const Settings& settings, const ConfigDefaults& known, Config& config) {
   config.train.batch_tokens = size_for(settings, known, config).batch_tokens;
 }
 
@@ -133,7 +133,7 @@ Preset frontier_preset(Preset autoresearch) {
 
   config.train.warmup = 0.05;
   config.checkpoint.every_seconds = 600;  // copying the tables to the host is on the clock
-  return {.config = config, .derive_shape = derive_shape, .derive_recipe = derive_recipe};
+  return {.config = config, .derive_shape = shape_by_budget, .derive_recipe = recipe_by_budget};
 }
 
 }  // namespace stoker

@@ -13,7 +13,7 @@ constexpr int64_t kTunedLayers = 12;
 constexpr int64_t kTunedBatch = 524'288;
 constexpr int64_t kTokensPerWeight = 12;
 
-void derive_shape(const Settings& settings, const ConfigDefaults& /*defaults*/, Config& config) {
+void shape_by_depth(const Settings& settings, const ConfigDefaults& /*defaults*/, Config& config) {
   ModelConfig& model = config.model;
   if (!settings.has("model.width")) {
     const bool by_heads = settings.has("model.heads") && !settings.has("model.head_size");
@@ -40,7 +40,7 @@ ModelConfig at_tuned_depth(ModelConfig model) {
   return model;
 }
 
-void derive_recipe(const Settings& settings, const ConfigDefaults& /*defaults*/, Config& config) {
+void recipe_by_depth(const Settings& settings, const ConfigDefaults& /*defaults*/, Config& config) {
   validate(config.model);
   const double tokens = tokens_to_train_on(config.model);
   const double longer = tokens / tokens_to_train_on(at_tuned_depth(config.model));
@@ -102,7 +102,7 @@ Preset nanochat_preset(Preset autoresearch) {
 
   config.train.seconds = 0;
   config.eval = {.every_steps = 250, .tokens = 80 * kTunedBatch};
-  return {.config = config, .derive_shape = derive_shape, .derive_recipe = derive_recipe};
+  return {.config = config, .derive_shape = shape_by_depth, .derive_recipe = recipe_by_depth};
 }
 
 }  // namespace stoker

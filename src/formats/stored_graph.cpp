@@ -12,7 +12,7 @@ namespace {
 
 using ir::Op;
 
-constexpr int64_t kVersion = 1;
+constexpr int64_t kGraphVersion = 1;
 constexpr int64_t kLargestSize = int64_t{1} << 31;
 constexpr size_t kFloatDigits = 8;
 constexpr std::array kRoles{"embedding", "head", "matrix", "vector"};
@@ -238,7 +238,7 @@ std::string stored_graph(const CapturedModel& model) {
     tables += fmt::format("{:08x}", std::bit_cast<uint32_t>(value));
   }
   return JsonObject()
-      .add("version", kVersion)
+      .add("version", kGraphVersion)
       .add("settings", json_of(model.settings))
       .add("vocab", model.vocab)
       .add("context", model.context)
@@ -253,9 +253,9 @@ std::string stored_graph(const CapturedModel& model) {
 
 CapturedModel read_stored_graph(std::string_view text, const std::string& source) {
   const JsonView json = JsonView::parse(text, source);
-  if (const int64_t version = json["version"].integer().value_or(0); version != kVersion) {
+  if (const int64_t version = json["version"].integer().value_or(0); version != kGraphVersion) {
     fail_input("{} holds a graph of version {}, and this stoker reads {}; upgrade it", source,
-               version, kVersion);
+               version, kGraphVersion);
   }
   try {
     CapturedModel model{.vocab = need(json["vocab"].integer(), "the vocabulary"),

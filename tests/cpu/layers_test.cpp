@@ -8,8 +8,8 @@
 namespace stoker::testing {
 namespace {
 
-constexpr int64_t kRows = 69;
-constexpr int64_t kCols = 37;
+constexpr int64_t kLayerRows = 69;
+constexpr int64_t kLayerCols = 37;
 constexpr double kEpsilon = 1e-3;
 
 class Layers : public ::testing::Test {
@@ -19,7 +19,7 @@ class Layers : public ::testing::Test {
   }
 
   Workbench w;
-  Value x = w.random(kRows, 2 * kCols, 4);
+  Value x = w.random(kLayerRows, 2 * kLayerCols, 4);
 };
 
 TEST_F(Layers, Norms) {
@@ -39,17 +39,18 @@ TEST_F(Layers, Activations) {
   EXPECT_LT(
       error_of([](const auto& in) { return stoker::gelu(in[0]); }, true_activation(gelu, w[x])),
       kRounding);
-  EXPECT_LT(
-      error_of(
-          [](const auto& in) { return silu(slice(in[0], 0, kCols)) * slice(in[0], kCols, kCols); },
-          true_activation(swiglu, w[x])),
-      kRounding);
+  EXPECT_LT(error_of(
+                [](const auto& in) {
+                  return silu(slice(in[0], 0, kLayerCols)) * slice(in[0], kLayerCols, kLayerCols);
+                },
+                true_activation(swiglu, w[x])),
+            kRounding);
 }
 
 TEST_F(Layers, RotaryWithAndWithoutANorm) {
   constexpr HeadLayout kHeads{.heads = 4, .head_size = 10, .length = 23};
   const ModelConfig config{.head_size = kHeads.head_size, .rotary_base = 100};
-  x = w.random(kRows, kHeads.query_width());
+  x = w.random(kLayerRows, kHeads.query_width());
   for (const bool normalize : {false, true}) {
     const auto formula = [&](const std::vector<Expr>& in) {
       const Expr turned = rotate(in[0], rotary_angles(*in[0].graph, config));
@@ -62,8 +63,8 @@ TEST_F(Layers, RotaryWithAndWithoutANorm) {
 
 TEST_F(Layers, EarlierStaysWithinItsSequence) {
   const Table all = w[x];
-  const Table truth =
-      tabulate(kRows, x.cols, [&](int64_t r, int64_t c) { return all(r % 23 < 2 ? r : r - 2, c); });
+  const Table truth = tabulate(
+      kLayerRows, x.cols, [&](int64_t r, int64_t c) { return all(r % 23 < 2 ? r : r - 2, c); });
   EXPECT_EQ(error_of([](const auto& in) { return earlier(in[0], 2); }, truth, 23), 0);
 }
 

@@ -72,10 +72,10 @@ int64_t of_ints(Op op, int64_t x, int64_t y) {
 }
 
 // One node, from its operands' values.
-class Step {
+class NodeValue {
  public:
-  Step(const ir::Graph& graph, ir::Id id, const Evaluator::Inputs& inputs,
-       std::vector<const Matrix*> operands)
+  NodeValue(const ir::Graph& graph, ir::Id id, const Evaluator::Inputs& inputs,
+            std::vector<const Matrix*> operands)
       : graph_(graph),
         node_(graph[id]),
         inputs_(inputs),
@@ -339,7 +339,7 @@ Evaluator::Evaluator(ir::Graph graph, Inputs inputs)
     if (!live_[id]) continue;
     std::vector<const Matrix*> operands;
     for (const ir::Id operand : graph_[id].in) operands.push_back(&values_[operand]);
-    values_[id] = Step(graph_, id, inputs_, std::move(operands)).run();
+    values_[id] = NodeValue(graph_, id, inputs_, std::move(operands)).run();
   }
 }
 
@@ -378,7 +378,7 @@ double Evaluator::moved_mean(int64_t offset, std::span<const double> direction,
       moves |= moved.contains(operand);
       operands.push_back(value(operand));
     }
-    if (moves) moved[id] = Step(graph_, id, inputs, std::move(operands)).run();
+    if (moves) moved[id] = NodeValue(graph_, id, inputs, std::move(operands)).run();
   }
   const std::vector<double>& losses = value(graph_.roots.front())->floats;
   return std::accumulate(losses.begin(), losses.end(), 0.0) / static_cast<double>(losses.size());

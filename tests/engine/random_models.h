@@ -120,7 +120,9 @@ class RandomModel : public ModelBuilder {
 
   Expr hashed() {
     const Expr before = earlier(tokens, dice_.from(1, 3));
-    const Expr mixed = (before * 0x9E3779B97F4A7C15) ^ (tokens * 40499 - position());
+    const ir::Match match = longest_match(tokens % 3, 5);
+    const Expr mixed = (before * 0x9E3779B97F4A7C15) ^
+                       (tokens * 40499 - position() + 3 * match.length + match.next);
     return dice_.one_in(2) ? mixed : (mixed >> dice_.from(1, 40)) & 0xFFFFF;
   }
 
@@ -160,7 +162,7 @@ class RandomModel : public ModelBuilder {
       case 5:
         return mean(sin(x), x.cols() / cols);
       case 6:
-        return cos(position() * fixed_row(cols));
+        return cos(floor(position() * 0.75 - 2) * fixed_row(cols));
       case 7:
         if (cols < 16 || !dice_.for_gpu) return narrow_projection(dice_.one_of(earlier_), cols);
         return (random(cols) - 0.5) * is_training() + 0.5;

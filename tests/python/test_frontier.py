@@ -27,7 +27,7 @@ def sized(stoker):
     "budgets",
     [
         [f"train.seconds={seconds}" for seconds in (0.1, 3, 40, 300, 7200)],
-        [f"train.tokens={tokens}" for tokens in ("10k", "10M", "100M", "1B", "10B")],
+        [f"train.tokens={tokens}" for tokens in ("10k", "10M", "100M", "300M", "10B")],
     ],
 )
 def test_a_larger_budget_gets_a_larger_model_and_batch(sized, budgets):

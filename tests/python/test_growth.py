@@ -24,6 +24,7 @@ EVERYTHING = (
     "optim.muon_warmdown=0.9",
     "optim.table_lr=0.02",
     "optim.epsilon=1e-5",
+    "train.warmup=0.3",  # or a spike in the gradient magnifies the order of sums
     "train.micro_batch=1",
 )
 

@@ -97,7 +97,7 @@ def test_a_changed_model_is_refused_with_the_difference(stoker, prose_shards, fi
             example(tmp_path / "edited.py", leak=0.1, dropout=0.1), prose_shards, finished
         )
     assert "\n  it computed square(" in str(refusal.value)
-    assert f", 0.5) at edited.py:{number + 1}" in str(refusal.value)
+    assert f", 0.5) at {tmp_path / 'edited.py'}:{number + 1}" in str(refusal.value)
 
     rest = (*runs.SMALL, *BUDGET, *OWN, "--data", prose_shards, "--out", finished)
     message = stoker.refuses("train", EXAMPLE, *rest, "module.recall_lr=0.2")

@@ -164,15 +164,15 @@ TEST_F(OwnCode, AResumeNeedsTheSameRules) {
   EXPECT_NEAR(train(run, nullptr, all_adamw), loss, 1e-5);
 }
 
-TEST_F(OwnCode, MuonRefusesAScheduleThatItWouldIgnore) {
-  const Grouping scheduled = [](const Parameter& one, const OptimConfig& optim,
+TEST_F(OwnCode, MuonRefusesARuleThatItWouldIgnore) {
+  const Grouping with_both = [](const Parameter& one, const OptimConfig& optim,
                                 const ModelConfig& model) {
     ParameterGroup group = preset_group(one, optim, model);
-    group.schedule = [](Expr progress) { return 1 - progress; };
+    group.rule = [](Update& update) { return 0.5 * update.weights; };
     return group;
   };
-  EXPECT_THAT(error_of([&] { train(run, nullptr, scheduled, {"optim.kind=muon"}); }),
-              HasSubstr("neither a rule nor a schedule"));
+  EXPECT_THAT(error_of([&] { train(run, nullptr, with_both, {"optim.kind=muon"}); }),
+              HasSubstr("neither a rule nor a table"));
 }
 
 // Ranks are forked, which needs a process that has no threads yet.

@@ -16,7 +16,7 @@
 namespace stoker {
 namespace {
 
-constexpr int64_t kMostHeldOut = 2 * kMiB;  // about the 8 MiB of text that are held out
+constexpr int64_t kMostHeldOutTokens = 2 * kMiB;  // about the 8 MiB of text that are held out
 
 void refuse_text_options(const PrepareOptions& options) {
   if (options.vocab || !options.special_tokens.empty() || options.tokenizer_chars ||
@@ -83,7 +83,7 @@ PrepareSummary import_tokens(const PrepareOptions& options, const std::vector<In
     fail_input("{} holds conversations that are prepared already; give its folder as --data",
                options.inputs.at(0));
   }
-  const int64_t held_out = paths.val.empty() ? std::min(train.size() / 20, kMostHeldOut) : 0;
+  const int64_t held_out = paths.val.empty() ? std::min(train.size() / 20, kMostHeldOutTokens) : 0;
   note("copying token ids: {} file(s) to train on, and {} to validate on", paths.train.size(),
        paths.val.empty() ? "their end" : std::to_string(paths.val.size()));
 

@@ -4,6 +4,7 @@ cmake_minimum_required(VERSION 3.22)
 project(stoker_fuzz VERSION 0 LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_UNITY_BUILD ON)
 add_compile_options(-O1 -gline-tables-only -D_GLIBCXX_ASSERTIONS
   -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
 add_link_options(-fsanitize=fuzzer,address,undefined)
