@@ -54,6 +54,14 @@ def sees_the_future(x, w, ids):
     )
 
 
+def hides_keys_among_low_scores(x, w, ids):
+    y, position = x.tanh(), torch.arange(T)
+    return [
+        F.scaled_dot_product_attention(y + 6, -6 - y, y, CAUSAL & visible)
+        for visible in (position > 1, position < 4, position % 3 != 1)
+    ]
+
+
 def attends_over_parts(x, w, ids):
     parts = x[:, 2:], x[:, :-2], x.flip(1), x.transpose(0, 1), x.view(2 * B, -1, C)
     return [

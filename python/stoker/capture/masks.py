@@ -62,11 +62,13 @@ def describe(
     visible = seen.any(1)
     allowed = (distance >= 0) & visible[:, None]
     hidden = None if visible.all() else visible
-    if torch.equal(seen, allowed):
+    # Hidden keys that no visible one precedes are cut off as an earlier document is.
+    starts_visible = bool(visible[:, 0].all())
+    if starts_visible and torch.equal(seen, allowed):
         return SeenKeys(ALL_KEYS, None, hidden)
     first = torch.where(has_keys, seen.view(torch.uint8).argmax(2), position)
     window = int((position - first).max())
-    if torch.equal(seen, allowed & (distance <= window)):
+    if starts_visible and torch.equal(seen, allowed & (distance <= window)):
         return SeenKeys(window, None, hidden)
     first = first.cummax(1).values
     if torch.equal(seen, allowed & (position >= first[:, :, None])):

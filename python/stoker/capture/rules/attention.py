@@ -35,6 +35,13 @@ def _without_repeats(k: Sheet, v: Sheet) -> list[Sheet]:
     return [x.picked(2, np.arange(0, len(heads), terms.run_length(heads))) for x in (k, v)]
 
 
+def _without_hidden(keys: Term, visible: Term) -> Term:
+    """The mean of the visible keys so far stands in, since it cannot outscore them all."""
+    seen = terms.detach(terms.where(visible, keys, 0.0))
+    sums, count = (terms.make("scan_sum", [x], x.space, x.cols) for x in (seen, visible))
+    return terms.where(visible, keys, sums / terms.apply("max", count, 1))
+
+
 def attend(at: Lowering, *_: Any, **_options: Any) -> Sheet:
     call, keys = at.attentions[at.op], at.keys[at.op]
     if call.refusal or keys is None:
@@ -76,7 +83,7 @@ def attend(at: Lowering, *_: Any, **_options: Any) -> Sheet:
         result = attention(shared_keys, values)
     else:  # Hidden keys bring no value, and the share that the others got is divided out.
         visible = per_token(keys.visible)
-        shared_keys = terms.where(visible, shared_keys, 0.0)
+        shared_keys = _without_hidden(shared_keys, visible)
         share = attention(shared_keys, terms.spread(visible, values.cols))
         result = attention(shared_keys, terms.where(visible, values, 0.0)) / terms.where(
             share > 0, share, 1.0
