@@ -1,5 +1,6 @@
 """Models of many kinds give eager PyTorch's loss and gradients."""
 
+import math
 import os
 import re
 import runpy
@@ -7,11 +8,13 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 
 import stoker
 from against_eager import assert_same_step, pair
-from torch_models import FALLBACKS, HEAD_SIZE, HEADS, IDEAS, LENGTH, VOCAB, WIDTH, batch
+from stoker.capture.whole import lower_whole
+from torch_models import FALLBACKS, HEAD_SIZE, HEADS, IDEAS, LENGTH, VOCAB, WIDTH, Plain, batch
 
 FAMILIES = ["gpt_neox", "olmo2", "phi"]
 if os.environ.get("STOKER_TEST_FAMILIES"):
@@ -47,6 +50,42 @@ def test_what_stays_with_pytorch_is_right_and_named_once(name):
 def test_strict_refuses_with_the_line(name):
     with pytest.raises(stoker.CompileError, match=r"torch_models\.py"):
         pair(FALLBACKS[name][0], strict=True)[0](*batch())
+
+
+class WithLoss(Plain):
+    def __init__(self, loss):
+        super().__init__()
+        self.loss = loss
+
+
+def each_loss(logits, targets):
+    return F.cross_entropy(logits.mT, targets, reduction="none")
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, y: F.cross_entropy(x.mT, y, torch.full((VOCAB,), 0.5)),
+        lambda x, y: (each_loss(x, y) * y).sum() / y.float().sum(),
+        lambda x, y: each_loss(x, y).mean() * x.detach().abs().mean(),
+        lambda x, y: each_loss(x, y).mean() * (y > 5).float().mean(),
+    ],
+)
+def test_our_loop_refuses_a_sum_that_it_would_take_for_a_count(loss):
+    with pytest.raises(stoker.CompileError, match=r"test_compile_ideas\.py.*not a count"):
+        lower_whole(WithLoss(loss), *batch())
+
+
+def test_our_loop_counts_only_the_positions_that_have_a_loss(byte_shards, tmp_path):
+    class Uniform(torch.nn.Embedding):
+        def forward(self, tokens, targets):
+            logits, kept = super().forward(tokens) * 0, targets[:, :4] >= 0
+            early = (each_loss(logits, targets)[:, :4] * kept).sum() / kept.sum()
+            return early + F.cross_entropy(logits[:, 8:].mT, targets[:, 8:])
+
+    settings = stoker.Config("tiny", {"model.context": 16, "train.steps": 1})
+    result = stoker.train(Uniform(257, 257), settings=settings, data=byte_shards, out=tmp_path)
+    assert result.val_loss == pytest.approx(2 * math.log(257), rel=1e-4)
 
 
 def family(name):
