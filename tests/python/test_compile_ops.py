@@ -194,3 +194,16 @@ def test_a_returned_view_of_a_buffer_still_writes_to_it():
     holder.register_buffer("counts", torch.zeros(3))
     stoker.compile(holder)(torch.ones(B, T, C))[1].add_(1)
     assert holder.counts.tolist() == [0, 1, 1]
+
+
+def test_a_hook_that_comes_after_the_first_call_runs():
+    model, x = torch.nn.Sequential(torch.nn.Linear(C, C)), torch.ones(B, T, C)
+    compiled = stoker.compile(model)
+    before = compiled(x)
+    model[0].register_forward_hook(lambda _module, _inputs, y: y + 1)
+    torch.testing.assert_close(compiled(x), before + 1)
+
+
+def test_a_class_is_refused():
+    with pytest.raises(stoker.InputError, match="an instance"):
+        stoker.compile(torch.nn.Linear)

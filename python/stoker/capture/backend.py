@@ -28,6 +28,7 @@ from stoker.precisions import PRECISIONS
 DYNAMO_SETTINGS = {
     "optimize_ddp": False,  # or it cuts the graph at each of DistributedDataParallel's buckets
     "recompile_limit": 64,  # models of one class share it, in training and in evaluation
+    "skip_nnmodule_hook_guards": False,  # or it ignores hooks that come after the first call
 }
 STRICT_FIX = "Write that in another way, or leave out strict=True to let PyTorch run it."
 

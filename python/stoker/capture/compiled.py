@@ -33,6 +33,8 @@ def compile(
     `kernels` take the values of those train.* keys. What stoker cannot compile runs in PyTorch
     after one warning, or with `strict` raises a CompileError.
     """
+    if isinstance(model, type):  # PyTorch would change the class itself
+        raise InputError(f"{model.__name__} is a class; give stoker.compile an instance of it")
     if not callable(model):
         raise InputError(
             f"stoker.compile takes a module or a function, and not {type(model).__name__}"
