@@ -144,6 +144,10 @@ def ties(x, w, ids):
     )
 
 
+def sums_no_odds(x, w, ids):
+    return x.detach().masked_fill(ids[..., None] > 2, -math.inf).logsumexp(-1)
+
+
 def depends_on_the_sequence(x, w, ids):
     return x * torch.arange(B)[:, None, None], x * w[:B, None], x * w[:T], x * w[0, :T, None]
 

@@ -9,6 +9,9 @@ import numpy as np
 from stoker.capture import terms
 from stoker.capture.terms import Term, apply
 
+# In place of a largest element of -inf, which cannot be subtracted.
+_LOWEST = float(np.finfo(np.float32).min)
+
 
 @dataclass(frozen=True)
 class Head:
@@ -67,7 +70,7 @@ def _head(logits: Term, vocab: int, gain: float = 1) -> Head | None:
 
 
 def _plain_logsumexp(x: Term, group: int) -> Term:
-    largest = terms.reduced("row_max", terms.detach(x), group)
+    largest = apply("max", terms.reduced("row_max", terms.detach(x), group), _LOWEST)
     return largest + apply("log", terms.sum_of(terms.exp(x - largest), group))
 
 
