@@ -283,6 +283,13 @@ class Documents(Plain):
 
 
 @idea
+class OtherHeadSizes(Plain):
+    def attend(self, q, k, v, tokens):
+        narrow = super().attend(q, k, v[..., :8], tokens)
+        return torch.cat([narrow, super().attend(q[..., :4], k[..., :4], v[..., 8:], tokens)], -1)
+
+
+@idea
 class HiddenTokens(Plain):
     def attend(self, q, k, v, tokens):
         return F.scaled_dot_product_attention(q, k, v, causal(q) & (tokens % 3 > 0)[:, None, None])

@@ -35,6 +35,15 @@ def _without_repeats(k: Sheet, v: Sheet) -> list[Sheet]:
     return [x.picked(2, np.arange(0, len(heads), terms.run_length(heads))) for x in (k, v)]
 
 
+def _widened(x: Term, size: int, wide: int) -> Term:
+    """With zeros after each head."""
+    if size == wide:
+        return x
+    zeros = terms.spread(terms.number(0.0), wide - size)
+    heads = (terms.take(x, np.arange(first, first + size)) for first in range(0, x.cols, size))
+    return terms.concat([part for head in heads for part in (head, zeros)])
+
+
 def _without_hidden(keys: Term, visible: Term) -> Term:
     """The mean of the visible keys so far stands in, since it cannot outscore them all."""
     seen = terms.detach(terms.where(visible, keys, 0.0))
@@ -51,7 +60,7 @@ def attend(at: Lowering, *_: Any, **_options: Any) -> Sheet:
     q, k, v = (_by_heads(at, *pair) for pair in zip(call.tensors, call.axes, strict=True))
     batch, length, _heads, size = q.shape
     if (
-        k.shape != v.shape
+        k.shape[:3] != v.shape[:3]
         or (*k.shape[:2], k.shape[3]) != (batch, length, size)
         or q.shape[2] % k.shape[2]
     ):
@@ -60,8 +69,10 @@ def attend(at: Lowering, *_: Any, **_options: Any) -> Sheet:
     if space is None or space.batch != batch or any(x.cols.shape[:2] != (1, 1) for x in (q, k, v)):
         raise Unsupported("it does not run along the batch's sequences")
     layout = at.working_in(Layout.from_start(space, (batch, length, 1, 1)))
+    # The kernels have one head size, and every card has the powers of two from 32.
+    wide = size if v.shape[3] == size else 1 << (max(32, size, v.shape[3]) - 1).bit_length()
     queries, shared_keys, values = (
-        terms.on_tokens(layout.term(x, (1, 1, *x.shape[2:])), space)
+        terms.on_tokens(_widened(layout.term(x, (1, 1, *x.shape[2:])), x.shape[3], wide), space)
         for x in (q, *_without_repeats(k, v))
     )
 
@@ -71,10 +82,10 @@ def attend(at: Lowering, *_: Any, **_options: Any) -> Sheet:
         rows = Layout(space, layout.rows[:, :, 0, 0])
         return terms.on_tokens(rows.term(at.beside(value, rows), (1, 1)), space)
 
-    gain = 1.0 if call.scale is None else call.scale * math.sqrt(size)
+    gain = math.sqrt(wide / size) if call.scale is None else call.scale * math.sqrt(wide)
     queries = queries if math.isclose(gain, 1, rel_tol=1e-7) else queries * gain
     first_keys = [] if keys.first is None else [per_token(keys.first)]
-    detail = (size, min(keys.window, space.length))
+    detail = (wide, min(keys.window, space.length))
 
     def attention(k: Term, v: Term) -> Term:
         return terms.make("attention", [queries, k, v, *first_keys], space, queries.cols, detail)
@@ -89,6 +100,7 @@ def attend(at: Lowering, *_: Any, **_options: Any) -> Sheet:
             share > 0, share, 1.0
         )
 
-    sheet = layout.sheet(result, q.shape, (1, 1, *q.shape[2:]))
+    sheet = layout.sheet(result, (*q.shape[:3], wide), (1, 1, q.shape[2], wide))
+    sheet = sheet.picked(3, np.arange(v.shape[3]))
     axes = call.axes[0] if "h" in call.axes[0] else "bhtc"
     return sheet.permuted(["bthc".index(axis) for axis in axes]).reshaped(at.result.shape)
