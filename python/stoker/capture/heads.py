@@ -71,7 +71,9 @@ def _head(logits: Term, vocab: int, gain: float = 1) -> Head | None:
 
 def _plain_logsumexp(x: Term, group: int) -> Term:
     largest = apply("max", terms.reduced("row_max", terms.detach(x), group), _LOWEST)
-    return largest + apply("log", terms.sum_of(terms.exp(x - largest), group))
+    odds = terms.sum_of(terms.exp(x - largest), group)
+    is_empty = terms.equal(odds, 0)
+    return terms.where(is_empty, -math.inf, largest + apply("log", odds + is_empty))
 
 
 def _plain_pick(x: Term, ids: Term) -> Term:
