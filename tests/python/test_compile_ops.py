@@ -127,6 +127,8 @@ def rounds(x, w, ids):
         halves.round(),
         halves.ceil(),
         halves.trunc(),
+        halves.frac(),
+        torch.copysign(halves + 2, -halves),
         halves.long(),
         halves % 0.75,
         (ids * 49.0) // 49,
@@ -145,7 +147,12 @@ def ties(x, w, ids):
 
 
 def sums_no_odds(x, w, ids):
-    return x.detach().masked_fill(ids[..., None] > 2, -math.inf).logsumexp(-1)
+    return (x @ w).masked_fill(ids[..., None] > 2, -math.inf).logsumexp(-1)
+
+
+def weights_a_binary_loss(x, w, ids):
+    targets, gains = (ids[..., None] / 5).expand(B, T, C), torch.arange(C) / 2
+    return F.binary_cross_entropy_with_logits(x, targets, gains + 1, pos_weight=gains)
 
 
 def depends_on_the_sequence(x, w, ids):

@@ -132,6 +132,20 @@ class CausalConvolution(Plain):
 
 
 @idea
+class GroupedConvolutions(Plain):
+    def more(self):
+        return {
+            "wider": nn.Conv1d(WIDTH, 2 * WIDTH, 2, groups=WIDTH),
+            "grouped": nn.Conv1d(2 * WIDTH, WIDTH, 2, groups=2),
+        }
+
+    def mlp(self, n):
+        for convolution in (self.wider, self.grouped):
+            n = convolution(F.pad(n.mT, (1, 0))).mT
+        return super().mlp(n)
+
+
+@idea
 class RunningMean(Plain):
     def mlp(self, n):
         counts = torch.arange(1, n.size(1) + 1, device=n.device)[:, None]
@@ -355,6 +369,18 @@ class ManyActivations(Plain):
         return (
             smooth + kinked + F.relu(h) ** 1.5 + (h.abs() + 0.5) ** self.power + h.square().log1p()
         )
+
+
+@idea
+class RareFunctions(Plain):
+    def more(self):
+        return {"shares": vector(3), "square": vector(WIDTH, WIDTH)}
+
+    def mlp(self, n):
+        h = n @ self.square.tril(-1) / 4
+        pairs = h.unflatten(-1, (-1, 2)).prod(-1, True).expand(-1, -1, -1, 2).flatten(2)
+        parts = [pairs, torch.copysign(h.abs().log1p(), n), h.hypot(n.abs() + 1)]
+        return super().mlp(torch.tensordot(self.shares, torch.stack(parts), 1))
 
 
 @idea

@@ -73,18 +73,25 @@ def _conv1d(
     groups: int = 1,
 ) -> Any:
     outputs, inputs, taps = weight.shape
-    is_depthwise = inputs == 1 and outputs == groups
     if x.dim() != 3 or stride[0] != 1 or taps > _MOST_TAPS or isinstance(padding, str):
         return NotImplemented
-    if groups != 1 and not is_depthwise:
+    if inputs > 1 and groups > _MOST_STREAMS:
         return NotImplemented
     padded = functional.pad(x.transpose(1, 2), (0, 0, padding[0], padding[0]))
+
+    def weighted(seen: Tensor, matrix: Tensor) -> Tensor:
+        if groups == 1:
+            return seen @ matrix.t()
+        if inputs == 1:
+            return seen.repeat_interleave(outputs // groups, -1) * matrix[:, 0]
+        pairs = zip(seen.chunk(groups, -1), matrix.chunk(groups), strict=True)
+        return torch.cat([part @ own.t() for part, own in pairs], -1)
 
     def convolved(first: int, end: int) -> Tensor:
         total = bias
         for tap in range(taps):
             seen = padded[:, first + tap * dilation[0] : end + tap * dilation[0]]
-            part = seen * weight[:, 0, tap] if is_depthwise else seen @ weight[:, :, tap].t()
+            part = weighted(seen, weight[:, :, tap])
             total = part if total is None else total + part
         assert total is not None
         return total
@@ -94,6 +101,25 @@ def _conv1d(
     starts = range(0, length, x.size(2))
     pieces = [convolved(first, min(first + x.size(2), length)) for first in starts]
     return torch.cat(pieces, 1).transpose(1, 2)
+
+
+def _tensordot(x: Tensor, y: Tensor, of_x: Sequence[int], of_y: Sequence[int]) -> Any:
+    left, right = [*"abcdefgh"[: x.dim()]], [*"ijklmnop"[: y.dim()]]
+    for one, other in zip(of_x, of_y, strict=True):
+        right[other] = left[one]
+    kept = [name for name in left + right if (name in left) != (name in right)]
+    return _einsum("{},{}->{}".format(*map("".join, (left, right, kept))), [x, y])
+
+
+def _triangle(keep: Callable[[Tensor, int], Tensor], x: Tensor, diagonal: int = 0) -> Tensor:
+    dropped = ~keep(torch.ones(x.shape[-2:], dtype=torch.bool, device=x.device), diagonal)
+    return x.masked_fill(dropped, 0)
+
+
+def _prod(x: Tensor, dim: int | None = None, keeps: bool = False, *, dtype: Any = None) -> Any:
+    if dim is None or dtype or not x.is_floating_point() or not 1 < x.shape[dim] <= _MOST_STREAMS:
+        return NotImplemented
+    return functools.reduce(torch.mul, x.split(1, dim) if keeps else x.unbind(dim))
 
 
 def _unfold(x: Tensor, dim: int, size: int, step: int) -> Any:
@@ -178,9 +204,9 @@ def _smooth_l1_loss(x: Tensor, target: Tensor, reduction: int = 1, limit: float 
 def _binary_cross_entropy_with_logits(
     x: Tensor, target: Tensor, weight: Any = None, positive: Any = None, reduction: int = 1
 ) -> Any:
-    if weight is not None or positive is not None:
-        return NotImplemented
-    return _reduced((1 - target) * x - functional.logsigmoid(x), reduction)
+    gain = 1 if positive is None else 1 + (positive - 1) * target
+    losses = (1 - target) * x - gain * functional.logsigmoid(x)
+    return _reduced(losses if weight is None else losses * weight, reduction)
 
 
 def _soft_cross_entropy(
@@ -200,6 +226,10 @@ def _soft_cross_entropy(
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "einsum": _einsum,
     "conv1d": _conv1d,
+    "tensordot": _tensordot,
+    "tril": functools.partial(_triangle, torch.tril),
+    "triu": functools.partial(_triangle, torch.triu),
+    "prod": _prod,
     "unfold": _unfold,
     "avg_pool1d": _avg_pool1d,
     "group_norm": _group_norm,

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_tensor import DynamicOutputShapeException
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stoker.capture.aliases import Aliases
@@ -145,6 +146,9 @@ class _Tracer(TorchDispatchMode):
                     values[node] = self._run(graph, node, name, *given)
                 except Untraceable:
                     raise
+                except DynamicOutputShapeException as error:
+                    reason = "its result's shape depends on the data; multiply by a mask instead"
+                    raise Untraceable(Fallback(name, place_of(node), reason)) from error
                 except Exception as error:  # if it is the user's, PyTorch will raise it again
                     reason = str(error).partition("\n")[0]
                     raise Untraceable(Fallback(name, place_of(node), reason)) from error

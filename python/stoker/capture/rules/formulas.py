@@ -211,6 +211,13 @@ def _asinh(x: Term) -> Term:
     return sign * _log1p(x * sign + x * x / (1 + apply("sqrt", 1 + x * x)))
 
 
+def _copysign(x: Term, y: Operand) -> Term:
+    """The reciprocal tells -0 from 0."""
+    return _abs(x) * (
+        where(1.0 / y + y < 0, -1.0, 1.0) if isinstance(y, Term) else math.copysign(1, y)
+    )
+
+
 def _xlogy(x: Operand, y: Operand) -> Term:
     return apply("log", where(equal(x, 0) * equal(y, 0), 1.0, y)) * x
 
@@ -269,6 +276,8 @@ FORMULAS: dict[str, Callable[..., Term]] = {
     "asinh": _asinh,
     "atanh": lambda x: (_log1p(x) - _log1p(-x)) * 0.5,
     "xlogy": _xlogy,
+    "hypot": lambda x, y: apply("sqrt", _power(x, 2) + _power(y, 2)),
+    "copysign": _copysign,
     "logaddexp": lambda x, y: where(x > y, x + _softplus(y - x), y + _softplus(x - y)),
     "sinh": lambda x: (apply("expm1", x) - apply("expm1", -x)) * 0.5,
     "cosh": lambda x: (exp(x) + exp(-x)) * 0.5,
@@ -277,6 +286,7 @@ FORMULAS: dict[str, Callable[..., Term]] = {
     "ceil": lambda x: -_floor(-x),
     "round": _round,
     "trunc": lambda x: _floor(_abs(x)) * _sign(x),
+    "frac": lambda x: x - _floor(_abs(x)) * _sign(x),
     "lerp": lambda x, y, weight: x + (y - x) * weight,
     "addcmul": lambda x, y, z, *, value=1: x + y * z * value,
     "addcdiv": lambda x, y, z, *, value=1: x + y / z * value,
