@@ -146,6 +146,11 @@ def ties(x, w, ids):
     )
 
 
+def roots_of_zero(x, w, ids):
+    hidden = x.masked_fill(ids[..., None] > 2, 0)
+    return x.relu().sqrt(), x.clamp(min=0) ** 0.5, hidden.square().sum(-1).sqrt()
+
+
 def sums_no_odds(x, w, ids):
     return (x @ w).masked_fill(ids[..., None] > 2, -math.inf).logsumexp(-1)
 

@@ -30,7 +30,6 @@ _NATIVE = (
     "tanh",
     "sigmoid",
     "erf",
-    "sqrt",
     "rsqrt",
     "sin",
     "cos",
@@ -123,6 +122,14 @@ def _sign(x: Term) -> Term:
     return where(x > 0, 1, where(x < 0, -1, 0)) if x.is_int else (x > 0) - (x < 0)
 
 
+def _sqrt(x: Term) -> Term:
+    """Its slope at 0 must be finite, as the engine multiplies it by the 0 of a relu or a mask."""
+    has_epsilon = x.op == "add" and x.operands[1].op == "number" and x.operands[1].detail > 0
+    if has_epsilon or not x.learns:
+        return apply("sqrt", x)
+    return where(equal(x, 0), 0.0, apply("sqrt", x + equal(x, 0)))
+
+
 def _power(x: Operand, y: Operand) -> Term:
     if not isinstance(x, Term):
         return (
@@ -135,7 +142,7 @@ def _power(x: Operand, y: Operand) -> Term:
     if y < 0 and y != -0.5:
         return 1.0 / _power(x, -y)
     if y in (-0.5, 0.5):
-        return apply("sqrt" if y > 0 else "rsqrt", x)
+        return _sqrt(x) if y > 0 else apply("rsqrt", x)
     if y != int(y):
         return where(equal(x, 0), 0.0, exp(apply("log", where(equal(x, 0), 1.0, x)) * y))
     if y < 2:
@@ -256,6 +263,7 @@ FORMULAS: dict[str, Callable[..., Term]] = {
     **{name: functools.partial(_unary, name) for name in _NATIVE},
     "square": lambda x: _power(x, 2),
     "abs": _abs,
+    "sqrt": _sqrt,
     "add": lambda x, y, alpha=1: apply("add", x, _times(y, alpha)),
     "sub": lambda x, y, alpha=1: apply("sub", x, _times(y, alpha)),
     "rsub": lambda x, y, alpha=1: apply("sub", y, _times(x, alpha)),
@@ -276,7 +284,7 @@ FORMULAS: dict[str, Callable[..., Term]] = {
     "asinh": _asinh,
     "atanh": lambda x: (_log1p(x) - _log1p(-x)) * 0.5,
     "xlogy": _xlogy,
-    "hypot": lambda x, y: apply("sqrt", _power(x, 2) + _power(y, 2)),
+    "hypot": lambda x, y: _sqrt(_power(x, 2) + _power(y, 2)),
     "copysign": _copysign,
     "logaddexp": lambda x, y: where(x > y, x + _softplus(y - x), y + _softplus(x - y)),
     "sinh": lambda x: (apply("expm1", x) - apply("expm1", -x)) * 0.5,
