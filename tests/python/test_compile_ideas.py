@@ -76,16 +76,22 @@ def test_our_loop_refuses_a_sum_that_it_would_take_for_a_count(loss):
         lower_whole(WithLoss(loss), *batch())
 
 
-def test_our_loop_counts_only_the_positions_that_have_a_loss(byte_shards, tmp_path):
+def over_some_positions(logits, targets):
+    kept = targets[:, :4] >= 0
+    early = (each_loss(logits, targets)[:, :4] * kept).sum() / kept.sum().clamp(min=1)
+    ahead = F.cross_entropy(logits.mT, F.pad(targets, (-2, 2), value=-100))
+    return (early + ahead + F.cross_entropy(logits[:, 8:].mT, targets[:, 8:])) / 3
+
+
+@pytest.mark.parametrize("loss", [over_some_positions, lambda x, y: each_loss(x, y).mean(1)])
+def test_our_loop_counts_only_the_positions_that_have_a_loss(loss, byte_shards, tmp_path):
     class Uniform(torch.nn.Embedding):
         def forward(self, tokens, targets):
-            logits, kept = super().forward(tokens) * 0, targets[:, :4] >= 0
-            early = (each_loss(logits, targets)[:, :4] * kept).sum() / kept.sum()
-            return early + F.cross_entropy(logits[:, 8:].mT, targets[:, 8:])
+            return loss(super().forward(tokens) * 0, targets)
 
-    settings = stoker.Config("tiny", {"model.context": 16, "train.steps": 1})
+    settings = stoker.Config("tiny", {"model.context": 16, "model.vocab": 257, "train.steps": 1})
     result = stoker.train(Uniform(257, 257), settings=settings, data=byte_shards, out=tmp_path)
-    assert result.val_loss == pytest.approx(2 * math.log(257), rel=1e-4)
+    assert result.summary["val_loss"] == pytest.approx(math.log(257), rel=1e-4)
 
 
 def family(name):

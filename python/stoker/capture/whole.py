@@ -134,7 +134,9 @@ def _loss_term(lowering: Lowering, loss: Value) -> Term:
         term = layout.term(sheet, sheet.cols.shape)
     except Unsupported as error:
         raise CompileError(f"the model's loss cannot be used: {error}") from None
-    return terms.where(layout.covered, term, 0.0) if layout.covered else term
+    if layout.space is None or layout.covered is None:
+        return term
+    return terms.where(layout.covered, term, 0.0) * (layout.space.count / layout.rows.size)
 
 
 def _with_plain_counts(loss: Term) -> Term:
@@ -142,7 +144,12 @@ def _with_plain_counts(loss: Term) -> Term:
     divisors = [x.operands[1] for x in terms.walk([loss]) if x.op == "div"]
     in_divisors = set(terms.walk(divisors))
 
-    def rule(old: Term, _new: dict[Term, Term]) -> Term | None:
+    def rule(old: Term, new: dict[Term, Term]) -> Term | None:
+        if old.space is None and old.sees_tokens:  # it follows counts only as floats
+            if old.op in ("index", "to_float"):
+                return terms.to_float(new[old.operands[0]])
+            if old.is_int and old.op in ("add", "mul", "max"):
+                return terms.apply(old.op, *(terms.to_float(new[x]) for x in old.operands))
         if old.op != "total" or old.learns or not old.sees_tokens:
             return None
         try:
@@ -168,14 +175,25 @@ def _is_test(x: Term) -> bool:
     return x.op in ("less", "equal")
 
 
+def _is_target(ids: Term) -> Array:
+    """False at the positions that cross-entropy always ignores."""
+    match ids.op, ids.operands:
+        case "number" | "fixed", _:
+            return np.asarray(ids.detail > -1)
+        case "select", (holds, first, second) if holds.op == "fixed":
+            return np.where(holds.detail, _is_target(first), _is_target(second))
+        case "select", (_, first, second):
+            return np.asarray(_is_target(first) | _is_target(second))
+    return np.ones((), bool)
+
+
 def _by_position(x: Term) -> Array:
     """What each position adds to a count, if every target counts."""
     match x.op, x.operands:
         case "number" | "fixed", _:
             return np.asarray(x.detail)
-        case "less", (low, ids) if ids.op == "select" and ids.operands[2] is low:
-            # Cross-entropy ignores the positions that its logits lack.
-            return np.asarray(ids.operands[0].detail if ids.operands[0].op == "fixed" else 1)
+        case "less", (low, ids) if low.op == "number" and low.detail == -1:
+            return _is_target(ids)
         case "to_float" | "index" | "copy", (only,):
             return _by_position(only)
         case "mul", (first, second):
