@@ -119,7 +119,7 @@ def _triangle(keep: Callable[[Tensor, int], Tensor], x: Tensor, diagonal: int = 
 def _prod(x: Tensor, dim: int | None = None, keeps: bool = False, *, dtype: Any = None) -> Any:
     if dim is None or dtype or not x.is_floating_point() or not 1 < x.shape[dim] <= _MOST_STREAMS:
         return NotImplemented
-    return functools.reduce(torch.mul, x.split(1, dim) if keeps else x.unbind(dim))
+    return functools.reduce(torch.mul, torch.split(x, 1, dim) if keeps else x.unbind(dim))
 
 
 def _unfold(x: Tensor, dim: int, size: int, step: int) -> Any:
