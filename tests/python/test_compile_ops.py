@@ -54,6 +54,14 @@ def sees_the_future(x, w, ids):
     )
 
 
+def hides_keys_among_low_scores(x, w, ids):
+    y, position = x.tanh(), torch.arange(T)
+    return [
+        F.scaled_dot_product_attention(y + 6, -6 - y, y, CAUSAL & visible)
+        for visible in (position > 1, position < 4, position % 3 != 1)
+    ]
+
+
 def attends_over_parts(x, w, ids):
     parts = x[:, 2:], x[:, :-2], x.flip(1), x.transpose(0, 1), x.view(2 * B, -1, C)
     return [
@@ -119,6 +127,8 @@ def rounds(x, w, ids):
         halves.round(),
         halves.ceil(),
         halves.trunc(),
+        halves.frac(),
+        torch.copysign(halves + 2, -halves),
         halves.long(),
         halves % 0.75,
         (ids * 49.0) // 49,
@@ -134,6 +144,20 @@ def ties(x, w, ids):
         zero.norm(dim=-1),
         zero.abs(),
     )
+
+
+def roots_of_zero(x, w, ids):
+    hidden = x.masked_fill(ids[..., None] > 2, 0)
+    return x.relu().sqrt(), x.clamp(min=0) ** 0.5, hidden.square().sum(-1).sqrt()
+
+
+def sums_no_odds(x, w, ids):
+    return (x @ w).masked_fill(ids[..., None] > 2, -math.inf).logsumexp(-1)
+
+
+def weights_a_binary_loss(x, w, ids):
+    targets, gains = (ids[..., None] / 5).expand(B, T, C), torch.arange(C) / 2
+    return F.binary_cross_entropy_with_logits(x, targets, gains + 1, pos_weight=gains)
 
 
 def depends_on_the_sequence(x, w, ids):
@@ -186,3 +210,16 @@ def test_a_returned_view_of_a_buffer_still_writes_to_it():
     holder.register_buffer("counts", torch.zeros(3))
     stoker.compile(holder)(torch.ones(B, T, C))[1].add_(1)
     assert holder.counts.tolist() == [0, 1, 1]
+
+
+def test_a_hook_that_comes_after_the_first_call_runs():
+    model, x = torch.nn.Sequential(torch.nn.Linear(C, C)), torch.ones(B, T, C)
+    compiled = stoker.compile(model)
+    before = compiled(x)
+    model[0].register_forward_hook(lambda _module, _inputs, y: y + 1)
+    torch.testing.assert_close(compiled(x), before + 1)
+
+
+def test_a_class_is_refused():
+    with pytest.raises(stoker.InputError, match="an instance"):
+        stoker.compile(torch.nn.Linear)

@@ -9,6 +9,9 @@ import numpy as np
 from stoker.capture import terms
 from stoker.capture.terms import Term, apply
 
+# In place of a largest element of -inf, which cannot be subtracted.
+_LOWEST = float(np.finfo(np.float32).min)
+
 
 @dataclass(frozen=True)
 class Head:
@@ -67,8 +70,10 @@ def _head(logits: Term, vocab: int, gain: float = 1) -> Head | None:
 
 
 def _plain_logsumexp(x: Term, group: int) -> Term:
-    largest = terms.reduced("row_max", terms.detach(x), group)
-    return largest + apply("log", terms.sum_of(terms.exp(x - largest), group))
+    largest = apply("max", terms.reduced("row_max", terms.detach(x), group), _LOWEST)
+    odds = terms.sum_of(terms.exp(x - largest), group)
+    is_empty = terms.equal(odds, 0)
+    return terms.where(is_empty, -math.inf, largest + apply("log", odds + is_empty))
 
 
 def _plain_pick(x: Term, ids: Term) -> Term:
