@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from stoker.api.engine import native
 from stoker.errors import InputError
@@ -277,8 +276,12 @@ class _Passes(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "a model that stoker compiled has no second derivative; "
+                "for create_graph=True, call the model that you gave to stoker.compile"
+            )
         region, schedules = ctx.region, ctx.schedules
         memory, scales, *read = ctx.saved_tensors
         inputs: list[Tensor | None] = [None] * len(ctx.kinds)

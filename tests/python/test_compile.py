@@ -43,6 +43,19 @@ def test_the_result_is_the_model_under_another_name():
         assert type(twin) is type(compiled) and twin.head.weight is not model.head.weight
 
 
+def test_a_compiled_container_has_its_items():
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+    compiled = stoker.compile(model)
+    assert len(compiled) == 2 and compiled[0] is model[0] and [*compiled] == [*model]
+    assert stoker.compile(Plain())
+
+
+def test_a_second_derivative_is_refused():
+    compiled, _ = pair(Plain)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(compiled(*batch()), [*compiled.parameters()], create_graph=True)
+
+
 def test_wrong_arguments_are_named():
     with pytest.raises(stoker.InputError, match=r"'fp4'.*bf16"):
         stoker.compile(Plain(), precision="fp4")

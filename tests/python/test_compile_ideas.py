@@ -76,6 +76,32 @@ def test_our_loop_refuses_a_sum_that_it_would_take_for_a_count(loss):
         lower_whole(WithLoss(loss), *batch())
 
 
+def over_kept(keeps):
+    return lambda x, y: (each_loss(x, y) * keeps(x, y)).sum() / keeps(x, y).sum()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, y: F.cross_entropy(x.mT, y, ignore_index=0),
+        lambda x, y: F.cross_entropy(x.mT, y.masked_fill(y == 3, -100)),
+        over_kept(lambda x, y: y > 0),
+        over_kept(lambda x, y: y - 5 >= 0),
+        over_kept(lambda x, y: x.detach().amax(-1) > -1),
+    ],
+)
+def test_our_loop_lets_the_data_choose_the_targets_only_in_training(loss):
+    lower_whole(WithLoss(loss), *batch())
+    with pytest.raises(stoker.CompileError, match=r"test_compile_ideas\.py.*val_bpb too low"):
+        lower_whole(WithLoss(loss).eval(), *batch())
+
+
+@pytest.mark.parametrize("keeps", [lambda x, y: y != -100, lambda x, y: y >= 0])
+def test_our_loop_evaluates_with_a_mask_that_every_id_passes(keeps):
+    _, loss, _ = lower_whole(WithLoss(over_kept(keeps)).eval(), *batch())
+    assert (loss.rows, loss.cols) == (1, 1)
+
+
 def over_some_positions(logits, targets):
     kept = targets[:, :4] >= 0
     early = (each_loss(logits, targets)[:, :4] * kept).sum() / kept.sum().clamp(min=1)

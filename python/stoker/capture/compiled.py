@@ -98,6 +98,15 @@ class CompiledModule(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._orig_mod, name, value)
 
+    def __bool__(self) -> bool:
+        return bool(self._orig_mod)
+
+    def __len__(self) -> int:
+        return len(cast(nn.Sequential, self._orig_mod))
+
+    def __getitem__(self, key: Any) -> Any:
+        return cast(nn.Sequential, self._orig_mod)[key]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledModule, (self._orig_mod, self._backend)
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
 import torch
 import torch._dynamo
 from torch import Tensor, fx, nn
 
 from stoker.capture import borders, terms
+from stoker.capture.counts import with_plain_counts
 from stoker.capture.cuts import finished
 from stoker.capture.dynamo import foldable
 from stoker.capture.emit import emit
@@ -20,16 +20,12 @@ from stoker.capture.rules import VIEWS
 from stoker.capture.shapes import shares_memory
 from stoker.capture.sheets import Layout, counted
 from stoker.capture.spellings import find_attention
-from stoker.capture.terms import Array, Space, Term
+from stoker.capture.terms import Space, Term
 from stoker.capture.tracer import trace
 from stoker.capture.variant import fixed_keys
 from stoker.region import Expr, Graph
 
 _FIX = "Write that in another way, or train in your own loop with stoker.compile."
-_NOT_A_COUNT = (
-    "it is over the whole batch, which a step splits into passes, and it is not a count of tokens "
-    "that the loss is divided by"
-)
 
 
 @dataclass(frozen=True)
@@ -74,7 +70,7 @@ def lower_whole(
         if lowering.refusals:
             refused = lowering.refusals.items()
             raise refusal((Fallback(op.name, op.modes.place, why) for op, why in refused), _FIX)
-        root = _with_plain_counts(_loss_term(lowering, loss))
+        root = with_plain_counts(_loss_term(lowering, loss), module.training, _FIX)
         emitted = emit(finished([root], program.device), {})
     found = [_source(term, value, source_of) for term, value in emitted.inputs.items()]
     return emitted.graph, emitted.results[0], found
@@ -137,72 +133,6 @@ def _loss_term(lowering: Lowering, loss: Value) -> Term:
     if layout.space is None or layout.covered is None:
         return term
     return terms.where(layout.covered, term, 0.0) * (layout.space.count / layout.rows.size)
-
-
-def _with_plain_counts(loss: Term) -> Term:
-    """The engine takes each sum over the batch that has no gradient for the number of tokens."""
-    divisors = [x.operands[1] for x in terms.walk([loss]) if x.op == "div"]
-    in_divisors = set(terms.walk(divisors))
-
-    def rule(old: Term, new: dict[Term, Term]) -> Term | None:
-        if old.space is None and old.sees_tokens:  # it follows counts only as floats
-            if old.op in ("index", "to_float"):
-                return terms.to_float(new[old.operands[0]])
-            if old.is_int and old.op in ("add", "mul", "max"):
-                return terms.apply(old.op, *(terms.to_float(new[x]) for x in old.operands))
-        if old.op != "total" or old.learns or not old.sees_tokens:
-            return None
-        try:
-            if old not in in_divisors:
-                raise Unsupported(_NOT_A_COUNT)
-            return old * float(_by_position(old.operands[0]).mean())
-        except Unsupported as error:
-            raise refusal([Fallback("a sum", old.place, str(error))], _FIX) from None
-
-    return terms.rewritten([loss], rule)[0]
-
-
-def _is_test(x: Term) -> bool:
-    """Whether it is a comparison, or the `formulas` made it of those."""
-    match x.op, x.operands:
-        case "sub", (one, test):
-            return one.op == "number" and one.detail == 1 and _is_test(test)
-        case "add", (less, equal):
-            is_alike = {*less.operands} == {*equal.operands}
-            return (less.op, equal.op) == ("less", "equal") and is_alike
-        case "max" | "mul" | "shift", _:
-            return all(map(_is_test, x.operands))
-    return x.op in ("less", "equal")
-
-
-def _is_target(ids: Term) -> Array:
-    """False at the positions that cross-entropy always ignores."""
-    match ids.op, ids.operands:
-        case "number" | "fixed", _:
-            return np.asarray(ids.detail > -1)
-        case "select", (holds, first, second) if holds.op == "fixed":
-            return np.where(holds.detail, _is_target(first), _is_target(second))
-        case "select", (_, first, second):
-            return np.asarray(_is_target(first) | _is_target(second))
-    return np.ones((), bool)
-
-
-def _by_position(x: Term) -> Array:
-    """What each position adds to a count, if every target counts."""
-    match x.op, x.operands:
-        case "number" | "fixed", _:
-            return np.asarray(x.detail)
-        case "less", (low, ids) if low.op == "number" and low.detail == -1:
-            return _is_target(ids)
-        case "to_float" | "index" | "copy", (only,):
-            return _by_position(only)
-        case "mul", (first, second):
-            return np.asarray(_by_position(first) * _by_position(second))
-        case "select", (holds, first, second) if holds.op == "fixed":
-            return np.where(holds.detail, _by_position(first), _by_position(second))
-    if not _is_test(x):
-        raise Unsupported(_NOT_A_COUNT)
-    return np.ones(())
 
 
 def _source(term: Term, value: Value, source_of: dict[Value, Source]) -> Source:

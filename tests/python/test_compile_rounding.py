@@ -1,5 +1,5 @@
-"""stoker.compile in FP8 against eager fp32. It may err half as much again as PyTorch does when its
-matmuls round to FP8 as ours do. The CPU simulates those roundings."""
+"""stoker.compile against eager fp32. In bf16 it may err twice as much as autocast. In FP8, which the
+CPU simulates, half as much again as PyTorch does when its matmuls round to FP8 as ours do."""
 
 import copy
 import dataclasses
@@ -15,7 +15,7 @@ import stoker
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 IDEAS = ["base", "ShiftedActivation", "HeadGate", "OutputNorms", "ParallelBranches", "HalfRotary"]
 IDEAS += ["HashedBigrams", "UNet", "Smear", "ZLoss", "Together"]
-MARGIN = 1.5
+MARGINS = {"fp8": (1.5, 3), "bf16": (2, 2)}  # for each large gradient, and the small ones together
 
 
 def in_fp8(x, dtype):
@@ -45,6 +45,16 @@ def with_rounded_matmuls(model):
     return model
 
 
+def with_bf16_tables(model):
+    """As autoresearch has them. Autocast then keeps the residual stream in bf16, as we do."""
+    for layer in model.modules():
+        if isinstance(layer, nn.Embedding):
+            layer.bfloat16()
+        for name, buffer in layer.named_buffers(recurse=False):
+            setattr(layer, name, buffer.bfloat16())
+    return model
+
+
 def exact_attention(q, k, v, window):
     position = torch.arange(q.size(1), device=q.device)
     distance = position[:, None] - position
@@ -56,17 +66,21 @@ def exact_attention(q, k, v, window):
 class Trial:
     """Three copies of one idea: compiled, rounded in PyTorch, and exact."""
 
-    def __init__(self, base, make, device, kernels="auto"):
+    def __init__(self, base, make, device, kernels="auto", precision="fp8"):
         torch.manual_seed(0)
         torch.compiler.reset()
         sizes = {"width": 256, "vocab": 1024, "context": 256} if device == "cuda" else {}
         self.size = dataclasses.replace(base.Size(2, 64, 2, 128, 32, 7), **sizes)
-        self.base, self.device = base, device
+        self.base, self.device, self.margins = base, device, MARGINS[precision]
         model = make(self.size).to(device)
         for parameter in model.parameters():
             parameter.data.add_(0.02 * torch.randn_like(parameter))
-        self.models = [model, with_rounded_matmuls(copy.deepcopy(model)), copy.deepcopy(model)]
-        self.compiled = stoker.compile(model, precision="fp8", strict=True, kernels=kernels)
+        if precision == "bf16":
+            rounded = copy.deepcopy(with_bf16_tables(model))
+        else:
+            rounded = with_rounded_matmuls(copy.deepcopy(model))
+        self.models = [model, rounded, copy.deepcopy(model).float()]
+        self.compiled = stoker.compile(model, precision=precision, strict=True, kernels=kernels)
 
     def check(self, passes=1):
         shape = (passes, 2, 8, self.size.context)
@@ -94,14 +108,15 @@ class Trial:
         assert torch.allclose(ours[0].mean(), exact[0].mean(), rtol=2e-3)
         # The error of a few numbers is too much a matter of chance, so those are taken together.
         is_large = torch.tensor([x.numel() >= 256 for x in exact], device=self.device)
-        ratios = (errors(ours) / errors(rounded))[is_large]
-        assert ratios.max().item() < MARGIN
+        large = (errors(ours) / errors(rounded))[is_large].max().item()
         few = [i for i, x in enumerate(exact) if i and x.numel() < 256]
         gap, size = (
             torch.cat([(found[i] - exact[i] * sign).flatten() for i in few]).norm()
             for found, sign in ((ours, 1), (exact, 0))
         )
-        assert gap < 3 * errors(rounded)[is_large].max() * size
+        small = (gap / size / errors(rounded)[is_large].max()).item()
+        print(f"errors over PyTorch's: large {large:.2f}, small {small:.2f}")
+        assert large < self.margins[0] and small < self.margins[1]
 
     def scale(self, factors):
         for model in self.models:
@@ -117,11 +132,18 @@ def ideas(shared, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("device", "name"),
-    [("cpu", "base"), *(pytest.param("cuda", x, marks=needs_gpu, id=f"gpu-{x}") for x in IDEAS)],
+    ("device", "precision", "name"),
+    [
+        ("cpu", "fp8", "base"),
+        *(
+            pytest.param("cuda", precision, name, marks=needs_gpu, id=f"gpu-{precision}-{name}")
+            for precision in MARGINS
+            for name in IDEAS
+        ),
+    ],
 )
-def test_an_idea_is_right_from_the_first_step_and_after_jumps(ideas, device, name):
-    trial = Trial(ideas[0], ideas[1][name], device)
+def test_an_idea_is_right_from_the_first_step_and_after_jumps(ideas, device, precision, name):
+    trial = Trial(ideas[0], ideas[1][name], device, precision=precision)
     trial.check()
     trial.check(passes=2)
     # The activation squares the first factor.
@@ -131,14 +153,17 @@ def test_an_idea_is_right_from_the_first_step_and_after_jumps(ideas, device, nam
     trial.check(passes=2)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu, id="gpu")])
-def test_a_weighted_loss_for_each_token(ideas, device):
+@pytest.mark.parametrize(
+    ("device", "precision"),
+    [("cpu", "fp8"), *(pytest.param("cuda", x, marks=needs_gpu, id=f"gpu-{x}") for x in MARGINS)],
+)
+def test_a_weighted_loss_for_each_token(ideas, device, precision):
     class ByToken(ideas[0].Model):
         def loss(self, x, targets):
             logits = self.logits(x).flatten(0, 1)
             return nn.functional.cross_entropy(logits, targets.flatten(), reduction="none")
 
-    trial = Trial(ideas[0], ByToken, device)
+    trial = Trial(ideas[0], ByToken, device, precision=precision)
     trial.check()
     trial.check(passes=2)
 
