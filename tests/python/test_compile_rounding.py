@@ -1,5 +1,5 @@
-"""stoker.compile against eager fp32. In bf16 it may err twice as much as autocast. In FP8, which the
-CPU simulates, half as much again as PyTorch does when its matmuls round to FP8 as ours do."""
+"""stoker.compile against eager fp32. In bf16 it may err twice as much as autocast. In FP8, which
+the CPU simulates, half as much again as PyTorch does when its matmuls round to FP8 as ours do."""
 
 import copy
 import dataclasses

@@ -89,7 +89,9 @@ def _by_position(x: Term) -> Array:
 def _varies(x: Term) -> bool:
     """Whether a part of a count can differ between batches, whose ids are never negative."""
     match x.op, x.operands:
-        case "add", (Term(op="less", operands=(low, ids)), _) if _is_test(x) and _is_at_most(low, 0):
+        case "add", (Term(op="less", operands=(low, ids)), _) if _is_test(x) and _is_at_most(
+            low, 0
+        ):
             return not _is_plain_ids(ids)
         case "less", (ids, high) if _is_at_most(high, 0):
             return not _is_plain_ids(ids)
