@@ -1,3 +1,5 @@
+#include <numbers>
+
 #include "backend/cpu/formats.h"
 #include "backend/cpu/kernels.h"
 
@@ -62,6 +64,8 @@ void run(Context& cpu, const op::CrossEntropy& op) {
 }
 
 void run(Context& cpu, const op::OddsLoss& op) {
+  // The odds were shifted in base 2, with f32's log2(e).
+  constexpr double kShift = double{kOddsShift} * std::numbers::log2e_v<float> * std::numbers::ln2;
   const Tensor odds = cpu.tensor(op.odds);
   const Matrix sums = cpu(op.sums), scores = cpu(op.target_scores);
   const Matrix row_loss = cpu(op.row_loss), row_scales = cpu(op.row_scales);
@@ -71,10 +75,10 @@ void run(Context& cpu, const op::OddsLoss& op) {
     if (targets[r] < 0) return;
     double total = 0;
     for (int64_t piece = 0; piece < sums.rows; ++piece) total += sums[piece][r];
-    row_loss.data[r] = static_cast<float>(std::log(total) + kOddsShift);
+    row_loss.data[r] = static_cast<float>(std::log(total) + kShift);
     row_scales.data[r] = static_cast<float>(op.gradient_scale / total);
-    const auto hit = static_cast<float>((std::exp(double{-kOddsShift}) - total) *
-                                        slope_of_cap(scores.data[r], op.cap));
+    const auto hit =
+        static_cast<float>((std::exp(-kShift) - total) * slope_of_cap(scores.data[r], op.cap));
     write_elements(&hit, 1, odds, r * odds.pitch() + targets[r]);
   });
 }

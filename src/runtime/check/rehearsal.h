@@ -6,6 +6,7 @@
 namespace stoker {
 
 // The same model, and so the same generated kernels, on few enough tokens for the CPU to follow.
+// Only the kernel that hashes n-grams differs, since their tables shrink.
 PlanRequest short_request(const RunPlan& plan);
 
 // A verdict for each distinct kernel of a short step. Only the last can have a fault, and if a
