@@ -52,7 +52,8 @@ TEST_P(GeneratedSources, HoldNoRateOrConstant) {
 TEST_P(GeneratedSources, OfTheStartUpChecksShortStepAreTheRunsOwn) {
   for (const char* card : {"h100", "rtx 5090"}) {
     // The check shrinks larger tables, and their size is in the hash's kernel.
-    Planned planned(config({"model.ngram_rows=1024"}), card);
+    const bool has_tables = config().model.ngram_rows > 0;
+    Planned planned(has_tables ? config({"model.ngram_rows=1024"}) : config(), card);
     const Sources of_run = planned.sources();
     planned.plan = plan_run(short_request(planned.plan), *planned.target);
     EXPECT_THAT(to_compile(of_run, planned.sources()), IsEmpty()) << card;
