@@ -154,6 +154,19 @@ def test_autocast_gives_pytorchs_types():
     torch.testing.assert_close(got, wanted, rtol=0.05, atol=0.05)
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_autocast_reaches_the_parts_of_a_loss(mode):
+    def loss(x, weight, targets):
+        return F.nll_loss(F.linear(x, weight).log_softmax(-1).flatten(0, 1), targets.flatten())
+
+    data = torch.randn(BATCH, LENGTH, WIDTH), nn.Parameter(torch.randn(VOCAB, WIDTH)), batch()[0]
+    exact = loss(*data)
+    with mode(), torch.autocast("cpu", torch.bfloat16):
+        got = stoker.compile(loss, strict=True)(*data)
+        assert got.dtype == loss(*data).dtype == torch.float32
+    assert got.item() == pytest.approx(exact.item(), rel=1e-5)
+
+
 def test_a_buffer_may_change_in_any_way():
     compiled, eager = pair(Plain, strict=True)
     assert_same_step(compiled, eager)

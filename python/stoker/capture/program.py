@@ -1,7 +1,7 @@
 """A forward pass as a list of PyTorch's own operators, none of which changes a tensor in place."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx.node import map_aggregate
 
-from stoker.capture.shapes import Form, Shapes
+from stoker.capture.shapes import AutocastOfParts, Form, Shapes
 
 Node = TypeVar("Node")
 
@@ -169,7 +169,7 @@ class Program:
         # The text tells 1 from 1.0, which give different types.
         forms = repr(replaced((args, kwargs), Value, lambda value: Form.of(value.meta)))
         metas = self._shapes.results(
-            lambda: op.run(lambda value: value.meta),
+            lambda: _run_on_fakes(op),
             [value.meta for value in op.operands],
             (target, modes.autocast, forms) if op.is_aten else None,
         )
@@ -188,6 +188,12 @@ class Program:
             for result, data in zip(op.results, found_in(op.run(_data), Tensor), strict=True):
                 result.known = data
         return results
+
+
+def _run_on_fakes(op: Op) -> Any:
+    kind, dtype = op.modes.device_type, op.modes.autocast
+    with AutocastOfParts(kind, dtype) if dtype and op.is_aten else nullcontext():
+        return op.run(lambda value: value.meta)
 
 
 def _data(value: Value) -> Tensor:

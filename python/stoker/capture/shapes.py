@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def shares_memory(x: Tensor, y: Tensor) -> bool:
@@ -33,6 +35,33 @@ class _Result:
     form: Form
     base: int | None  # the operand whose memory it shares
     is_base: bool
+
+
+class AutocastOfParts(TorchDispatchMode):
+    """Lets autocast reach the parts of a composite operator, as it does in eager PyTorch.
+
+    Fake tensors take those apart with autocast off, and so would give cross_entropy a bf16 result.
+    """
+
+    def __init__(self, device_type: str, dtype: torch.dtype) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._device_type, self._dtype = device_type, dtype
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        def has_kernel(key: str) -> bool:
+            return torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key)
+
+        if (
+            func.namespace != "aten"
+            or func.is_view
+            or not has_kernel("CompositeImplicitAutograd")
+            or has_kernel(f"Autocast{self._device_type.upper()}")
+        ):
+            return func(*args, **kwargs or {})
+        with self, torch.autocast(self._device_type, self._dtype, cache_enabled=False):
+            return func.decompose(*args, **kwargs or {})
 
 
 class Shapes:
