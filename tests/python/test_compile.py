@@ -167,6 +167,14 @@ def test_autocast_reaches_the_parts_of_a_loss(mode):
     assert got.item() == pytest.approx(exact.item(), rel=1e-5)
 
 
+@pytest.mark.parametrize("name", ["ManyActivations", *list(IDEAS)[::6]])
+def test_an_idea_compiles_under_autocast(name):
+    compiled, eager = pair(IDEAS[name], strict=True)
+    data = batch()
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(compiled(*data), eager(*data), rtol=0.02, atol=0)
+
+
 def test_a_buffer_may_change_in_any_way():
     compiled, eager = pair(Plain, strict=True)
     assert_same_step(compiled, eager)

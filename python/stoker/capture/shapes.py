@@ -15,6 +15,15 @@ def shares_memory(x: Tensor, y: Tensor) -> bool:
     return bool(x.untyped_storage()._cdata == y.untyped_storage()._cdata)
 
 
+def _has_kernel(func: OpOverload, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(func._name, key)
+
+
+def is_autocast(func: OpOverload, device_type: str) -> bool:
+    """Whether autocast has a rule for the operator as a whole."""
+    return _has_kernel(func, f"Autocast{device_type.upper()}")
+
+
 @dataclass(frozen=True)
 class Form:
     shape: tuple[int, ...]
@@ -50,15 +59,8 @@ class AutocastOfParts(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        def has_kernel(key: str) -> bool:
-            return torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key)
-
-        if (
-            func.namespace != "aten"
-            or func.is_view
-            or not has_kernel("CompositeImplicitAutograd")
-            or has_kernel(f"Autocast{self._device_type.upper()}")
-        ):
+        is_composite = func.namespace == "aten" and _has_kernel(func, "CompositeImplicitAutograd")
+        if not is_composite or func.is_view or is_autocast(func, self._device_type):
             return func(*args, **kwargs or {})
         with self, torch.autocast(self._device_type, self._dtype, cache_enabled=False):
             return func.decompose(*args, **kwargs or {})

@@ -26,7 +26,7 @@ from stoker.capture.program import (
     replaced,
 )
 from stoker.capture.rules import MOVES, VIEWS, has_rule
-from stoker.capture.shapes import shares_memory
+from stoker.capture.shapes import is_autocast, shares_memory
 from stoker.capture.spellings import is_flash_attention
 
 aten: Any = torch.ops.aten
@@ -110,6 +110,13 @@ def _out_of_place(func: OpOverload, name: str) -> Any:
     if func is aten.bernoulli_.float:
         return aten.bernoulli.p
     return getattr(getattr(aten, name, None), func._overloadname, None)
+
+
+def _of_one_type(args: Any, dtype: torch.dtype) -> Any:
+    """PyTorch's decompositions count on autocast to have made their operands agree."""
+    if len({x.dtype for x in found_in(args, Tensor) if x.is_floating_point()}) < 2:
+        return args
+    return replaced(args, Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x)
 
 
 class _Tracer(TorchDispatchMode):
@@ -275,8 +282,11 @@ class _Tracer(TorchDispatchMode):
         """The operator's parts, if each of those has a rule. Otherwise it stays whole."""
         ops = self.program.ops
         recorded = len(ops)
+        ours = DECOMPOSITIONS.get(ops[-1].name)
         with self:
-            parts = DECOMPOSITIONS.get(ops[-1].name, func.decompose)(*args, **kwargs)
+            if not ours and self._modes.autocast and is_autocast(func, self._modes.device_type):
+                args = _of_one_type(args, found_in(whole, Tensor)[0].dtype)
+            parts = (ours or func.decompose)(*args, **kwargs)
             if isinstance(parts, Tensor) and parts.dtype != whole.dtype:
                 parts = parts.to(whole.dtype)
         is_folded = [bool(op.results) and op.results[0].known is not None for op in ops[recorded:]]
