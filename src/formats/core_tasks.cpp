@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cctype>
-#include <ranges>
 
 #include "core/error.h"
 #include "core/log.h"
@@ -14,20 +13,21 @@ namespace {
 
 using Tokens = std::vector<int32_t>;
 
-// How many tokens all the texts have in common, from where `view` starts them.
-int64_t shared_tokens(const std::vector<Tokens>& texts, const auto& view) {
-  const auto first = view(texts.front());
-  int64_t count = std::ssize(first);
+// How many tokens all the texts have in common, from where `start_of` starts them.
+int64_t shared_tokens(const std::vector<Tokens>& texts, const auto& start_of) {
+  const auto first = start_of(texts.front());
+  int64_t count = std::ssize(texts.front());
   for (const Tokens& text : texts) {
-    count = std::min(count, std::ranges::mismatch(first, view(text)).in1 - first.begin());
+    const auto last = first + std::min(count, std::ssize(text));
+    count = std::mismatch(first, last, start_of(text)).first - first;
   }
   return count;
 }
 
 // A completion's texts are the whole, and then the part before the answer.
 CoreQuestion question_of(std::vector<Tokens> texts, const std::string& kind, int64_t right) {
-  const int64_t start = shared_tokens(texts, std::views::all);
-  const int64_t end = shared_tokens(texts, std::views::reverse);
+  const int64_t start = shared_tokens(texts, [](const Tokens& text) { return text.begin(); });
+  const int64_t end = shared_tokens(texts, [](const Tokens& text) { return text.rbegin(); });
   if (kind == "language_modeling") texts.pop_back();
   CoreQuestion question{.right = right};
   for (Tokens& text : texts) {
