@@ -11,6 +11,7 @@ const char* unsupported(const AttentionShape& shape) {
   if (size != 32 && size != 64 && size != 80 && size != 96 && size != 128 && size != 256) {
     return "portable attention takes head sizes 32, 64, 80, 96, 128 and 256";
   }
+  if (shape.query_size() != size) return "portable attention takes q, k and v of one size";
   if (shape.length >= int64_t{1} << 30) return "portable attention takes lengths under 2^30";
   return nullptr;
 }
@@ -29,6 +30,7 @@ const char* unsupported(const AttentionShape& shape) {
   if (shape.head_size % 8 != 0 || shape.head_size > 128) {
     return "cuDNN takes head sizes that are multiples of 8, up to 128";
   }
+  if (shape.query_size() != shape.head_size) return "cuDNN is given q, k and v of one size only";
   return shape.length < 2 ? "cuDNN takes lengths of 2 or more" : nullptr;
 }
 

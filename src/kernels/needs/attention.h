@@ -15,6 +15,9 @@ struct AttentionShape {
   int64_t kv_heads = 0;
   int64_t head_size = 0;
   int64_t window = 0;  // query i sees keys i - window ... i; length or more means all earlier keys
+  int64_t key_size = 0;  // of q and k where they are narrower than v
+
+  int64_t query_size() const { return key_size > 0 ? key_size : head_size; }
 };
 
 struct AttentionNeeds {

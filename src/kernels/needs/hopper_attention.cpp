@@ -17,6 +17,9 @@ const char* unsupported(const AttentionShape& shape) {
   if (shape.head_size < 8 || shape.head_size > 128 || shape.head_size % 8 != 0) {
     return "its head sizes are the multiples of 8 up to 128";
   }
+  if (shape.query_size() > shape.head_size || shape.query_size() % 8 != 0) {
+    return "the size of q and k must be a multiple of 8, and at most that of v";
+  }
   if (shape.batch < 1 || shape.length < 1 || shape.heads < 1 || shape.kv_heads < 1) {
     return "the batch, the length and the head counts must be positive";
   }
@@ -29,7 +32,9 @@ const char* unsupported(const AttentionShape& shape) {
   return nullptr;
 }
 
-bool takes_ending(const AttentionShape& shape) { return shape.head_size == 128; }
+bool takes_ending(const AttentionShape& shape) {
+  return shape.head_size == 128 && shape.query_size() == 128;
+}
 
 int64_t workspace_bytes(const AttentionShape& shape, bool /*deterministic*/) {
   return BackwardWorkspace(shape, backward_layout(shape)).bytes;
