@@ -46,20 +46,24 @@ Graph schedule_of(const ir::Graph& graph, const Frame& frame, const Target& targ
 
 }  // namespace
 
-ir::Graph forward_graph(const ir::Graph& model, const Frame& frame) {
-  ir::Graph graph = expand_losses(sum_narrow_matmuls(model), false).graph;
+ir::Graph fitted_to_kernels(const ir::Graph& model, const Frame& frame, const Target& target) {
+  return pad_narrow_keys(sum_narrow_matmuls(model), frame.length, target);
+}
+
+ir::Graph forward_graph(const ir::Graph& model, const Frame& frame, const Target& target) {
+  ir::Graph graph = expand_losses(fitted_to_kernels(model, frame, target), false).graph;
   bind_result(graph, frame);
   return graph;
 }
 
 Graph compile_forward(const ir::Graph& model, const Frame& frame, const Target& target) {
-  return schedule_of(forward_graph(model, frame), frame, target);
+  return schedule_of(forward_graph(model, frame, target), frame, target);
 }
 
 ir::Graph training_graph(const ir::Graph& model, Frame& frame, const TrainingOptions& options,
                          const Target& target, const GradientEnds& ends) {
   const Target::Abilities abilities = target.abilities();
-  ir::Graph graph = sum_narrow_matmuls(model);
+  ir::Graph graph = fitted_to_kernels(model, frame, target);
   if (options.fp8) graph = choose_fp8(graph, frame.tokens, options.fp8_head);
   graph = differentiate(expand_losses(graph, frame.fuse && abilities.hides_epilogues),
                         frame.loss_scale, frame.fuse && abilities.takes_out_dots, ends);

@@ -11,8 +11,11 @@ struct TrainingOptions {
   bool fp8_head = true;
 };
 
+// The passes that come first, whether or not a backward pass follows.
+ir::Graph fitted_to_kernels(const ir::Graph& model, const Frame& frame, const Target& target);
+
 // Ready for compile_into, with `model`'s one root going to the last of frame.bound.
-ir::Graph forward_graph(const ir::Graph& model, const Frame& frame);
+ir::Graph forward_graph(const ir::Graph& model, const Frame& frame, const Target& target);
 
 Graph compile_forward(const ir::Graph& model, const Frame& frame, const Target& target);
 

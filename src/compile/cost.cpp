@@ -18,11 +18,16 @@ double flops_of(const op::Matmul& op) {
 
 double flops_of(const op::Attention& op) {
   return static_cast<double>(op.out.rows) *
-         attention_flops(op.out.cols, op.heads.length, op.window);
+         attention_flops(op.q.cols + op.out.cols, op.heads.length, op.window);
 }
 
-// Five products for the forward pass's two, since the scores are computed again.
-double flops_of(const op::AttentionBackward& op) { return 2.5 * flops_of(op.forward); }
+// Two products for each of the forward pass's, and the scores are computed again.
+double flops_of(const op::AttentionBackward& op) {
+  const op::Attention& forward = op.forward;
+  return static_cast<double>(forward.out.rows) *
+         attention_flops(3 * forward.q.cols + 2 * forward.out.cols, forward.heads.length,
+                         forward.window);
+}
 
 double flops_of(const op::Muon& op) {
   const Value shape = op.matrices.front().slice.master;

@@ -44,7 +44,7 @@ struct Matmul {
   }
 };
 
-// Causal attention with scores scaled by 1 / sqrt(head_size).
+// Causal attention with scores scaled by 1 / sqrt(heads.query_size()).
 struct Attention {
   static constexpr const char* kName = "attention";
   Value q, k, v;

@@ -27,6 +27,9 @@ class Target {
   };
   virtual Abilities abilities() const = 0;
 
+  // Whether attention runs on these heads, whose q and k are narrower than v, as they are.
+  virtual bool takes_narrow_keys(const HeadLayout& /*heads*/) const { return true; }
+
   // Scratch memory that the op's kernel needs while it runs.
   virtual int64_t workspace_bytes(const KernelOp& op) const = 0;
 

@@ -26,9 +26,12 @@ struct HeadLayout {
   int64_t kv_heads = 0;
   int64_t head_size = 0;
   int64_t length = 0;
+  int64_t key_size = 0;  // of q's and k's heads where they are narrower than v's
 
-  constexpr int64_t query_width() const { return heads * head_size; }
-  constexpr int64_t kv_width() const { return kv_heads * head_size; }
+  constexpr int64_t query_size() const { return key_size > 0 ? key_size : head_size; }
+  constexpr int64_t query_width() const { return heads * query_size(); }
+  constexpr int64_t key_width() const { return kv_heads * query_size(); }
+  constexpr int64_t value_width() const { return kv_heads * head_size; }
   bool operator==(const HeadLayout&) const = default;
 };
 

@@ -50,8 +50,8 @@ CachedDecoder::CachedDecoder(const ModelConfig& config, const ReadParameter& rea
   graph_ = with_given_positions(model.graph);
   for (ir::Id id = 0; id < graph_.size(); ++id) {
     const ir::Node& node = graph_[id];
-    const bool attends = node.op == ir::Op::attention;
-    if (attends) cache_width_ += 2 * graph_[node.in[1]].shape.cols;
+    if (node.op != ir::Op::attention) continue;
+    cache_width_ += graph_[node.in[1]].shape.cols + graph_[node.in[2]].shape.cols;
   }
   histories_ = Histories::of(graph_, config_.context);
 
@@ -140,7 +140,8 @@ Graph CachedDecoder::compile(int64_t count) const {
   }
   const ir::Graph graph = histories_ ? histories_->applied_to(graph_, count, frame.bound) : graph_;
   frame.bound.push_back(x);
-  compile_into(schedule, forward_graph(graph, frame), frame, device_->select_kernels({}));
+  const Target& target = device_->select_kernels({});
+  compile_into(schedule, forward_graph(graph, frame, target), frame, target);
   schedule.append(op::Matmul{.a = x.row_range(count - 1, 1), .b = head_, .out = logits()});
   return schedule;
 }
@@ -153,7 +154,7 @@ void CachedDecoder::run(int64_t first, int64_t count) {
   for (Node& node : schedule.nodes) {
     auto* attention = std::get_if<op::Attention>(&node.op);
     if (attention == nullptr || !histories_) continue;
-    const int64_t width = 2 * attention->heads.kv_width();
+    const int64_t width = attention->heads.key_width() + attention->heads.value_width();
     attention->cache = in_region(Region::cache, DType::f32, offset, first + count, width);
     offset += capacity_ * width;
   }

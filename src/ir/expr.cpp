@@ -220,11 +220,15 @@ Expr matmul(Expr x, Expr weight, const std::string& name) {
 }
 
 Expr attention(Expr q, Expr k, Expr v, int64_t head_size, int64_t window, Expr first_keys) {
-  require(is_activation(q) && is_activation(k) && is_activation(v) && k.cols() == v.cols() &&
-              head_size > 0 && k.cols() % head_size == 0 && q.cols() % k.cols() == 0 && window >= 0,
+  require(is_activation(q) && is_activation(k) && is_activation(v) && head_size > 0 &&
+              v.cols() % head_size == 0 && k.cols() % (v.cols() / head_size) == 0 &&
+              k.cols() <= v.cols() && q.cols() % k.cols() == 0 && window >= 0,
           Op::attention, {q, k, v},
-          "whole heads for each token, as many in k as in v, and a multiple of that in q");
-  Node node{Op::attention, {q.id, k.id, v.id}, q.shape(), head_size, window};
+          fmt::format("whole heads for each token, as many in k as in v, and a multiple of that in "
+                      "q. Those of v have {} columns, and those of q and k at most that",
+                      head_size));
+  const Shape shape{kTokens, q.cols() / k.cols() * v.cols()};
+  Node node{Op::attention, {q.id, k.id, v.id}, shape, head_size, window};
   if (first_keys) {
     require(first_keys.shape() == Shape{kTokens, 1}, Op::attention, {first_keys},
             "one first key for each token");

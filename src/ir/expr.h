@@ -132,9 +132,9 @@ Expr gather(Expr table, Expr rows);
 // x * weight^T, for a weight of (outputs, inputs). `name` is for its FP8 scales.
 Expr matmul(Expr x, Expr weight, const std::string& name);
 
-// Causal, with scores scaled by 1 / sqrt(head_size). Query i sees keys i - window ... i, and none
-// before position first_keys[i] if that is given, or before an earlier query's. k and v may have
-// fewer heads than q.
+// Causal. Query i sees keys i - window ... i, and none before position first_keys[i] if that is
+// given, or before an earlier query's. k and v may have fewer heads than q. `head_size` is that of
+// v and of the result. q and k may have narrower heads, and scores are scaled by 1 / sqrt(theirs).
 Expr attention(Expr q, Expr k, Expr v, int64_t head_size, int64_t window, Expr first_keys = {});
 
 // Each target as a loss kernel reads it: below `vocab`, and -1 if it is negative.

@@ -69,7 +69,7 @@ enum class Op : uint8_t {
 
   // Heavy ops.
   matmul,     // `a` is a MatmulLayout; a forward one uses the weight's rows from `b`
-  attention,  // (q, k, v[, each token's first key]), with heads of `a` and a window of `b`
+  attention,  // (q, k, v[, each token's first key]), with v's heads of `a` and a window of `b`
   head_loss,  // (x, weight, targets), with a vocabulary of `a` and a logit cap of `number`
 
   // Only the compiler makes these.

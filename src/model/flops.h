@@ -14,9 +14,9 @@ struct FlopCounts {
   int64_t hardware_fp8 = 0;
 };
 
-// Attention's two forward products for one token, on average over a sequence. Masked keys do not
-// count.
-double attention_flops(int64_t query_width, int64_t length, int64_t window);
+// Attention's products for one token, on average over a sequence. `width` sums their columns over
+// the heads: those of q for the scores, and of the result for the values. Masked keys do not count.
+double attention_flops(int64_t width, int64_t length, int64_t window);
 
 // Of a forward graph, for a run with no recomputed layers and no FP8.
 FlopCounts count_flops(const ir::Graph& forward, int64_t length);

@@ -6,6 +6,7 @@
 #include "compile/compiler.h"
 #include "core/arithmetic.h"
 #include "core/error.h"
+#include "ir/heads.h"
 #include "ir/rewriter.h"
 #include "model/captured.h"
 #include "model/gpu_sizes.h"
@@ -72,7 +73,7 @@ void count_compiled_flops(const ir::Graph& graph, int64_t length, FlopCounts& fl
     const ir::Node& node = graph[id];
     const bool is_repeated = node.origin.phase == Phase::recompute;
     if (live[id] && is_repeated && node.op == ir::Op::attention) {
-      repeated += attention_flops(node.shape.cols, length, node.b);
+      repeated += attention_flops(graph[node.in[0]].shape.cols + node.shape.cols, length, node.b);
     }
     if (!live[id] || node.op != ir::Op::matmul) continue;
     const bool is_weight = node.shape.rows != ir::kTokens;
@@ -319,8 +320,7 @@ KernelRequest PlanRequest::kernels() const {
   for (ir::Id id = 0; id < graph.size(); ++id) {
     const ir::Node& node = graph[id];
     if (node.op != ir::Op::attention) continue;
-    request.heads = {node.shape.cols / node.a, graph[node.in[1]].shape.cols / node.a, node.a,
-                     length};
+    request.heads = head_layout(graph, node, length);
     request.window = std::min(request.window, std::min(node.b, length) >> window_doublings);
     request.document_mask |= conversations || node.in.size() > 3;
   }

@@ -6,12 +6,14 @@
 namespace stoker::testing {
 namespace {
 
-int64_t packed_width(const HeadLayout& heads) { return heads.query_width() + 2 * heads.kv_width(); }
+int64_t packed_width(const HeadLayout& heads) {
+  return heads.query_width() + heads.key_width() + heads.value_width();
+}
 
 std::array<Value, 3> parts_of(Value qkv, const HeadLayout& heads) {
   return {qkv.col_range(0, heads.query_width()),
-          qkv.col_range(heads.query_width(), heads.kv_width()),
-          qkv.col_range(heads.query_width() + heads.kv_width(), heads.kv_width())};
+          qkv.col_range(heads.query_width(), heads.key_width()),
+          qkv.col_range(heads.query_width() + heads.key_width(), heads.value_width())};
 }
 
 Value qkv_of(const op::Attention& op) { return op.q.view(0, op.q.rows, op.q.pitch()); }

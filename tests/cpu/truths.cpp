@@ -78,7 +78,7 @@ Table true_attention(const Table& qkv, const HeadLayout& heads, int64_t window,
       double total = 0;
       for (int64_t seen = std::max(first, r - window); seen <= r; ++seen) {
         const double* key = &qkv.values[seen * qkv.cols + key_column];
-        const double* value = key + heads.kv_width();
+        const double* value = key + heads.key_width();
         double score = 0;
         for (int64_t c = 0; c < size; ++c) score += query[c] * key[c];
         const double odds = std::exp(score / std::sqrt(static_cast<double>(size)));

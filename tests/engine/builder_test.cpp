@@ -49,7 +49,9 @@ TEST_F(Builder, ShapesThatDoNotFitAreRefused) {
   EXPECT_REFUSED(matmul(slice(x, 0, 4), weight, "name"), "a weight with as many columns");
   EXPECT_REFUSED(matmul(x, x, "name"), "a weight with as many columns");
   EXPECT_REFUSED(attention(x, x, x, 5, 9), "whole heads");
-  EXPECT_REFUSED(attention(x, x, slice(x, 0, 6), 6, 9), "as many in k as in v");
+  EXPECT_REFUSED(attention(x, x, slice(x, 0, 6), 6, 9), "those of q and k at most that");
+  EXPECT_REFUSED(attention(slice(x, 0, 5), slice(x, 0, 5), x, 6, 9), "as many in k as in v");
+  EXPECT_REFUSED(attention(slice(x, 0, 6), slice(x, 0, 4), x, 6, 9), "a multiple of that in q");
   EXPECT_REFUSED(attention(x, x, x, 6, 9, x), "one first key for each token");
   EXPECT_REFUSED(head_loss(x, weight, m.targets, 50, 0), "a row of the weight for each token id");
   EXPECT_REFUSED(m.random(0), "at least one column");

@@ -14,6 +14,7 @@ class CardLike final : public Target {
 
   DType compute_type() const override { return type_; }
   Abilities abilities() const override { return {true, true, true}; }
+  bool takes_narrow_keys(const HeadLayout& /*heads*/) const override { return !pads_keys; }
   int64_t workspace_bytes(const KernelOp& op) const override { return cpu_->workspace_bytes(op); }
   std::string kernel_name(const KernelOp& op) const override { return cpu_->kernel_name(op); }
   int64_t loss_chunk_rows(int64_t /*vocab*/) const override { return chunk_rows; }
@@ -32,6 +33,7 @@ class CardLike final : public Target {
   int64_t chunk_rows = 48;
   int64_t most_sources = INT64_MAX;
   size_t most_epilogue_steps = SIZE_MAX;
+  bool pads_keys = false;
 
  private:
   const Target* cpu_;

@@ -283,20 +283,23 @@ class NodeValue {
   void attention() {
     const Matrix &q = *in_[0], &k = *in_[1], &v = *in_[2];
     const bool has_first_keys = in_.size() > 3 && !in_[3]->ints.empty();
-    const int64_t size = node_.a, sharing = q.cols / k.cols;
-    const double scale = 1 / std::sqrt(static_cast<double>(size));
-    const auto dot = [&](const Matrix& x, int64_t row, int64_t col, const Matrix& y, int64_t key) {
-      const double* first = &x.floats[row * x.cols + col];
-      return std::inner_product(first, first + size,
-                                &y.floats[key * y.cols + col / size / sharing * size], 0.0);
+    const int64_t size = node_.a, sharing = q.cols / k.cols, kv_heads = v.cols / size;
+    const int64_t key_size = k.cols / kv_heads;
+    const double scale = 1 / std::sqrt(static_cast<double>(key_size));
+    const auto dot = [&](const Matrix& x, int64_t row, int64_t head, const Matrix& y, int64_t key) {
+      const int64_t cols = y.cols / kv_heads;
+      const double* first = &x.floats[row * x.cols + head * cols];
+      return std::inner_product(first, first + cols,
+                                &y.floats[key * y.cols + head / sharing * cols], 0.0);
     };
     out_.results = {zeros(q.rows, q.cols), zeros(k.rows, k.cols), zeros(v.rows, v.cols)};
     for (int64_t r = 0; r < q.rows; ++r) {
       const int64_t start = r - r % inputs_.length;
       const int64_t first = std::max(r - node_.b, start + (has_first_keys ? in_[3]->ints[r] : 0));
-      for (int64_t own = 0; own < q.cols; own += size) {
-        const int64_t shared = own / size / sharing * size;
-        const auto odds = [&](int64_t key) { return std::exp(scale * dot(q, r, own, k, key)); };
+      for (int64_t head = 0; head < kv_heads * sharing; ++head) {
+        const int64_t own = head * size, shared = head / sharing * size;
+        const int64_t in_q = head * key_size, in_k = head / sharing * key_size;
+        const auto odds = [&](int64_t key) { return std::exp(scale * dot(q, r, head, k, key)); };
         double total = 0;
         for (int64_t key = first; key <= r; ++key) total += odds(key);
         for (int64_t key = first; key <= r; ++key) {
@@ -310,10 +313,12 @@ class NodeValue {
         for (int64_t c = own; c < own + size; ++c) expected += d_out(r, c) * out_(r, c);
         for (int64_t key = first; key <= r; ++key) {
           const double weight = odds(key) / total;
-          const double d_score = scale * weight * (dot(d_out, r, own, v, key) - expected);
+          const double d_score = scale * weight * (dot(d_out, r, head, v, key) - expected);
+          for (int64_t c = 0; c < key_size; ++c) {
+            out_.results[0](r, in_q + c) += d_score * k(key, in_k + c);
+            out_.results[1](key, in_k + c) += d_score * q(r, in_q + c);
+          }
           for (int64_t c = 0; c < size; ++c) {
-            out_.results[0](r, own + c) += d_score * k(key, shared + c);
-            out_.results[1](key, shared + c) += d_score * q(r, own + c);
             out_.results[2](key, shared + c) += weight * d_out(r, own + c);
           }
         }

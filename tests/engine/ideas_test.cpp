@@ -5,6 +5,7 @@
 #include "backend/cpu/cpu_device.h"
 #include "engine/card_like.h"
 #include "engine/evaluator.h"
+#include "engine/narrow_keys.h"
 #include "engine/truth.h"
 #include "infer/cached_decoder.h"
 
@@ -60,7 +61,8 @@ INSTANTIATE_TEST_SUITE_P(
     Ideas, Idea,
     ::testing::Values(std::pair{"ShiftedActivation", &define<ShiftedActivation>},
                       std::pair{"HeadGate", &define<HeadGate>}, std::pair{"UNet", &define<UNet>},
-                      std::pair{"HashedBigrams", &define<HashedBigrams>}),
+                      std::pair{"HashedBigrams", &define<HashedBigrams>},
+                      std::pair{"NarrowKeys", &define<NarrowKeys<8>>}),
     [](const auto& info) { return info.param.first; });
 
 // The rest hold the piece that each idea overrides to its formula.

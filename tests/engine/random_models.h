@@ -272,9 +272,18 @@ class RandomModel : public ModelBuilder {
     return changed(h.size() == 3 && dice_.one_in(2) ? both + h[2] : both, 2);
   }
 
+  // Of q's and k's heads, which in some programs are narrower than v's.
+  int64_t key_size() const {
+    Dice dice(config.rotary_original_context, "keys", dice_.for_gpu);
+    const int64_t step = dice.for_gpu ? 8 : 1;
+    return dice.one_in(3) ? step * dice.from(1, config.head_size / step - 1) : config.head_size;
+  }
+
   Expr attended(Expr n) {
-    const int64_t size = config.head_size, keys = config.kv_heads * size;
-    const Parts parts{{name("q"), config.heads * size}, {name("k"), keys}, {name("v"), keys}};
+    const int64_t size = key_size();
+    const Parts parts{{name("q"), config.heads * size},
+                      {name("k"), config.kv_heads * size},
+                      {name("v"), config.kv_heads * config.head_size}};
     const std::string own = name("qkv");
     std::vector<Expr> qkv = linears(own, n, parts, kInit, dice_.one_in(2));
     const bool rotates = size % 2 == 0 && dice_.one_in(2), normalises = dice_.one_in(2);
@@ -283,14 +292,14 @@ class RandomModel : public ModelBuilder {
       if (normalises && part < 2) qkv[part] = rms_norm(qkv[part], 0.05, size);
       if (dice_.one_in(3)) qkv[part] = changed(qkv[part], 2);
     }
-    if (dice_.one_in(8)) qkv[2] = qkv[1];
+    if (dice_.one_in(8) && size == config.head_size) qkv[2] = qkv[1];
     Expr first_keys;
     if (config.document_separator >= 0) {
       first_keys = dice_.one_in(2) ? document_starts(tokens, config.document_separator)
                                    : position() - position() % 7;
     }
     const int64_t window = dice_.one_in(2) ? config.window : config.context;
-    return changed(attention(qkv[0], qkv[1], qkv[2], size, window, first_keys), 2);
+    return changed(attention(qkv[0], qkv[1], qkv[2], config.head_size, window, first_keys), 2);
   }
 
   Expr head(Expr n) {

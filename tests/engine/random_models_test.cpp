@@ -49,6 +49,7 @@ TEST_P(RandomModelOf, GivesOneStepHoweverItIsScheduled) {
   const Step truth = run_step(*cpu, request);
   CardLike card(own, DType::f32), cramped(own, DType::f32);
   card.chunk_rows = 7;
+  cramped.pads_keys = true;
   cramped.most_sources = 4 + static_cast<int64_t>(GetParam() % 3);
   cramped.most_epilogue_steps = 2 + GetParam() % 13;
   const auto expect_same = [&](const char* what, const Target& target, auto change) {
@@ -96,7 +97,9 @@ TEST_P(RandomModelOf, RoundsToFp8AsItsIrSays) {
 TEST_P(RandomModelOf, GivesTensorCoresAlignedOperands) {
   request = random_request(GetParam(), true);
   request.fp8 = GetParam() % 2 == 1;
-  const RunPlan plan = plan_run(request, CardLike(own, DType::bf16));
+  CardLike card(own, DType::bf16);
+  card.pads_keys = GetParam() % 4 < 2;
+  const RunPlan plan = plan_run(request, card);
   for (const Node& node : plan.pass.graph.nodes) {
     std::vector<Value> operands;
     if (const auto* matmul = std::get_if<op::Matmul>(&node.op)) {

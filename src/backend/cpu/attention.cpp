@@ -25,13 +25,14 @@ struct Head {
 
   Head(const Triple& all, const HeadLayout& layout, int64_t sequence, int64_t head,
        Matrix cache = {}) {
-    const int64_t size = layout.head_size, first = sequence * layout.length;
-    const int64_t kv_column = head / (layout.heads / layout.kv_heads) * size;
+    const int64_t size = layout.query_size(), v_size = layout.head_size;
+    const int64_t first = sequence * layout.length;
+    const int64_t kv_head = head / (layout.heads / layout.kv_heads);
     q = all[0].block(first, layout.length, head * size, size);
-    k = cache ? cache.col_range(kv_column, size)
-              : all[1].block(first, layout.length, kv_column, size);
-    v = cache ? cache.col_range(layout.kv_width() + kv_column, size)
-              : all[2].block(first, layout.length, kv_column, size);
+    k = cache ? cache.col_range(kv_head * size, size)
+              : all[1].block(first, layout.length, kv_head * size, size);
+    v = cache ? cache.col_range(layout.key_width() + kv_head * v_size, v_size)
+              : all[2].block(first, layout.length, kv_head * v_size, v_size);
   }
 };
 
@@ -70,10 +71,10 @@ class Scores {
         out_(out),
         log_sum_exp_(cpu(op.log_sum_exp)),
         starts_(cpu.address<int32_t>(op.first_keys)),
-        queries_(cpu.thread_scratch(op.heads.head_size, kQueries)),
+        queries_(cpu.thread_scratch(op.heads.query_size(), kQueries)),
         tile_(cpu.thread_scratch(kKeys, kQueries)) {}
 
-  float scale() const { return 1 / std::sqrt(static_cast<float>(layout_.head_size)); }
+  float scale() const { return 1 / std::sqrt(static_cast<float>(layout_.query_size())); }
 
   Block begin_block(int64_t sequence, int64_t head, int64_t first) const {
     const int64_t count = std::min(kQueries, layout_.length - first);

@@ -20,8 +20,8 @@ using kernels::AttentionShape;
 constexpr int64_t kTrialLength = 512;
 
 // The model's heads on a shorter row, with a window that still hides keys if the model's does.
-AttentionShape trial_shape(const KernelRequest& request) {
-  AttentionShape shape = one_row(request);
+AttentionShape trial_shape(const AttentionKernel& kernel, const KernelRequest& request) {
+  AttentionShape shape = one_row(kernel, request);
   const bool windowed = shape.window + 1 < shape.length;
   shape.length = std::min(shape.length, kTrialLength);
   if (windowed && shape.window + 1 >= shape.length) shape.window = shape.length / 2;
@@ -30,7 +30,7 @@ AttentionShape trial_shape(const KernelRequest& request) {
 
 std::string numerical_faults(const AttentionKernel& kernel, const KernelRequest& request) {
   const kernels::AttentionProblem problem(
-      kernel, trial_shape(request),
+      kernel, trial_shape(kernel, request),
       {.deterministic = request.deterministic,
        .mean_document_length = request.document_mask ? kTrialLength / 4 : 0});
   problem.run();
@@ -50,7 +50,8 @@ std::string try_attention(const AttentionKernel& kernel, const KernelRequest& re
     if (std::string faults = numerical_faults(kernel, request); !faults.empty()) return faults;
     if (request.heads.length > kTrialLength) {
       // Plans and launch limits depend on the length.
-      kernels::AttentionProblem(kernel, one_row(request), {.deterministic = request.deterministic})
+      kernels::AttentionProblem(kernel, one_row(kernel, request),
+                                {.deterministic = request.deterministic})
           .run();
     }
     return "";

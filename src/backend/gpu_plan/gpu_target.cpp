@@ -24,6 +24,15 @@ bool gains_from_body(const op::Matmul& op) {
          std::ranges::none_of(op.body.sinks, stores_product);
 }
 
+kernels::AttentionShape attention_shape(const HeadLayout& heads, int64_t batch, int64_t window) {
+  return {batch,           heads.length, heads.heads,   heads.kv_heads,
+          heads.head_size, window,       heads.key_size};
+}
+
+bool takes_heads(const kernels::AttentionNeeds& kernel, const HeadLayout& heads) {
+  return kernel.unsupported(attention_shape(heads, 1, heads.length)) == nullptr;
+}
+
 }  // namespace
 
 bool GpuTarget::can_fuse(const KernelOp& op) const {
@@ -42,6 +51,10 @@ Target::Abilities GpuTarget::abilities() const {
   return {.transposes_fp8_operand = is_hopper,
           .takes_out_dots = attention_->takes_out_dots,
           .hides_epilogues = is_hopper};
+}
+
+bool GpuTarget::takes_narrow_keys(const HeadLayout& heads) const {
+  return takes_heads(*attention_, heads);
 }
 
 std::optional<codegen::Code> GpuTarget::generate(const KernelOp& op) const {
@@ -101,18 +114,18 @@ const kernels::AttentionNeeds& planned_attention_needs(const GpuCard& card,
 }
 
 kernels::AttentionShape shape_of(const op::Attention& op) {
-  const HeadLayout& heads = op.heads;
-  return {op.q.rows / heads.length, heads.length,    heads.heads,
-          heads.kv_heads,           heads.head_size, op.window};
+  return attention_shape(op.heads, op.q.rows / op.heads.length, op.window);
 }
 
-kernels::AttentionShape one_row(const KernelRequest& request) {
-  const HeadLayout& layout = request.heads;
-  return {1, layout.length, layout.heads, layout.kv_heads, layout.head_size, request.window};
+kernels::AttentionShape one_row(const kernels::AttentionNeeds& kernel,
+                                const KernelRequest& request) {
+  HeadLayout heads = request.heads;
+  if (!takes_heads(kernel, heads)) heads.key_size = 0;
+  return attention_shape(heads, 1, request.window);
 }
 
 std::string shape_obstacle(const kernels::AttentionNeeds& kernel, const KernelRequest& request) {
-  const char* reason = kernel.unsupported(one_row(request));
+  const char* reason = kernel.unsupported(one_row(kernel, request));
   return reason == nullptr ? "" : reason;
 }
 

@@ -16,6 +16,7 @@ class GpuTarget : public Target {
   DType compute_type() const override { return DType::bf16; }
   bool can_fuse(const KernelOp& op) const override;
   Abilities abilities() const override;
+  bool takes_narrow_keys(const HeadLayout& heads) const override;
   std::string source_of(const KernelOp& op) const override;
   int64_t workspace_bytes(const KernelOp& op) const override;
   std::string kernel_name(const KernelOp& op) const override;
@@ -40,7 +41,9 @@ const kernels::AttentionNeeds& planned_attention_needs(const GpuCard& card,
                                                        const KernelRequest& request);
 
 kernels::AttentionShape shape_of(const op::Attention& op);
-kernels::AttentionShape one_row(const KernelRequest& request);
+// What the kernel is given of the request's heads: narrow q and k are padded if it refuses them.
+kernels::AttentionShape one_row(const kernels::AttentionNeeds& kernel,
+                                const KernelRequest& request);
 
 // Why the kernel cannot run the request's heads, or nothing.
 std::string shape_obstacle(const kernels::AttentionNeeds& kernel, const KernelRequest& request);

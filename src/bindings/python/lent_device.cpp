@@ -25,8 +25,8 @@ LentDevice::LentDevice(const std::string& name, uintptr_t stream)
 const Target& LentDevice::select_kernels(const KernelRequest& request) {
   const HeadLayout& heads = request.heads;
   const std::string key = fmt::format(
-      "{} {} {} {} {} {} {} {}", heads.heads, heads.kv_heads, heads.head_size, heads.length,
-      request.window, request.document_mask, request.deterministic, request.portable);
+      "{} {} {} {} {} {} {} {} {}", heads.heads, heads.kv_heads, heads.head_size, heads.key_size,
+      heads.length, request.window, request.document_mask, request.deterministic, request.portable);
   if (key != shared_.request) {
     shared_.target = &shared_.device->select_kernels(request);
     shared_.request = key;

@@ -93,7 +93,7 @@ class Planner {
     PackedWeights packed = pack_weights(outline_, Frozen::in_place);
     ir::Graph graph =
         request_.seeded.empty()
-            ? expand_losses(sum_narrow_matmuls(packed.graph), false).graph
+            ? expand_losses(fitted_to_kernels(packed.graph, frame_, target_), false).graph
             : training_graph(packed.graph, frame_, {.fp8 = request_.fp8}, target_, ends);
     if (is_one_number) graph.roots.erase(graph.roots.begin());
     bind_results(graph);

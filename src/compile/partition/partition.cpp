@@ -3,6 +3,7 @@
 
 #include "compile/partition/fusion.h"
 #include "core/error.h"
+#include "ir/heads.h"
 
 namespace stoker {
 namespace {
@@ -223,11 +224,10 @@ class Partitioner {
   }
 
   op::Attention attention_of(const ir::Node& node, size_t operands) {
-    const Value q = placement_.of(node.in[0]), k = placement_.of(node.in[1]);
-    return {q,
-            k,
+    return {placement_.of(node.in[0]),
+            placement_.of(node.in[1]),
             placement_.of(node.in[2]),
-            {q.cols / node.a, k.cols / node.a, node.a, frame_.length},
+            head_layout(graph_, node, frame_.length),
             node.b,
             operands > 3 ? placement_.of(node.in[3]) : Value{}};
   }

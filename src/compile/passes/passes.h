@@ -14,6 +14,9 @@ namespace stoker {
 // A matmul with few outputs, such as a gate, is a few row sums.
 ir::Graph sum_narrow_matmuls(const ir::Graph& graph);
 
+// Gives q and k the head size of v, with zeros, where the target's attention needs that.
+ir::Graph pad_narrow_keys(const ir::Graph& graph, int64_t length, const Target& target);
+
 // Marks the matmuls that gain from FP8, in a pass of that many tokens.
 ir::Graph choose_fp8(const ir::Graph& graph, int64_t tokens, bool include_head);
 

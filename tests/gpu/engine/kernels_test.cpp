@@ -1,8 +1,11 @@
 #include <gmock/gmock.h>
 
+#include <map>
+
 #include "compile/cost.h"
 #include "engine/frontier.h"
 #include "engine/ideas_by_name.h"
+#include "engine/narrow_keys.h"
 #include "engine/random_models.h"
 #include "engine/runs.h"
 #include "gpu/engine/lockstep.h"
@@ -95,6 +98,33 @@ INSTANTIATE_TEST_SUITE_P(Kernels, Frontier, ::testing::Combine(::testing::Values
                            return "passes" + std::to_string(std::get<0>(info.param)) + "_" +
                                   name_of(std::get<1>(info.param));
                          });
+
+using HeadSizes = EachKernel<std::pair<int, int>>;  // of q and k, and of v
+
+TEST_P(HeadSizes, AreRight) {
+  const auto [key_size, head_size] = std::get<0>(GetParam());
+  PlanRequest request = small_request("autoresearch", 204);
+  request.model.layers = 2;
+  request.model.width = 256;
+  request.model.heads = 4;
+  request.model.kv_heads = 2;
+  request.model.head_size = head_size;
+  const std::map<int, ModelDefinition> models{
+      {12, define<NarrowKeys<12>>}, {40, define<NarrowKeys<40>>}, {64, define<NarrowKeys<64>>}};
+  if (key_size != head_size) request.model.definition = models.at(key_size);
+  expect_as_on_the_cpu(request);
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    Kernels, HeadSizes,
+    ::testing::Combine(::testing::Values(std::pair{12, 64}, std::pair{40, 96}, std::pair{64, 128},
+                                         std::pair{64, 256}, std::pair{256, 256}),
+                       kPaths),
+    [](const auto& info) {
+      const std::pair<int, int> sizes = std::get<0>(info.param);
+      return "qk" + std::to_string(sizes.first) + "_v" + std::to_string(sizes.second) + "_" +
+             name_of(std::get<1>(info.param));
+    });
 
 using RandomProgram = EachKernel<int>;
 
