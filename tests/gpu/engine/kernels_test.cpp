@@ -121,7 +121,7 @@ INSTANTIATE_TEST_SUITE_P(
                                          std::pair{64, 256}, std::pair{256, 256}),
                        kPaths),
     [](const auto& info) {
-      const std::pair<int, int> sizes = std::get<0>(info.param);
+      const auto sizes = std::get<0>(info.param);
       return "qk" + std::to_string(sizes.first) + "_v" + std::to_string(sizes.second) + "_" +
              name_of(std::get<1>(info.param));
     });

@@ -6,6 +6,7 @@
 #include "codegen/nvrtc/compiler.h"
 #include "codegen/row_kernel.h"
 #include "compile/cost.h"
+#include "engine/narrow_keys.h"
 #include "gpu/schedules/planned.h"
 
 namespace stoker::testing {
@@ -91,6 +92,21 @@ TEST_P(GeneratedKernels, FitEveryCardsSharedMemoryWhenPortable) {
 
 INSTANTIATE_TEST_SUITE_P(Presets, GeneratedKernels, ::testing::ValuesIn(kPresets),
                          ::testing::PrintToStringParamName());
+
+TEST(GeneratedKernelsAroundAttention, AreCleanForNarrowKeysAndWideValues) {
+  for (const auto& [size, definition] : {std::pair{"model.head_size=128", &define<NarrowKeys<40>>},
+                                         {"model.head_size=256", &define<NarrowKeys<64>>}}) {
+    Config config = kPresets.front().config({"model.layers=1", size});
+    config.model.definition = definition;
+    for (const char* card : {"h100", "a100"}) {
+      const Planned planned(config, card);
+      for (const auto& [node, report] : compiled(planned, planned.card.architecture)) {
+        EXPECT_TRUE(is_clean(report)) << size << " on " << card << ": " << describe(node) << "\n"
+                                      << report;
+      }
+    }
+  }
+}
 
 }  // namespace
 }  // namespace stoker::testing
