@@ -37,6 +37,8 @@ def flash_attn_func(
     )
     if any(array.dtype != jnp.bfloat16 for array in (q, k, v)):
         raise ValueError(f"q, k and v must be bfloat16, not {q.dtype}, {k.dtype} and {v.dtype}")
+    if missing := v.shape[3] - q.shape[3]:
+        q, k = (jnp.pad(x, [(0, 0)] * 3 + [(0, missing)]) for x in (q, k))
     if q.size == 0:
         return jnp.zeros_like(q)
     xla.register_handlers()

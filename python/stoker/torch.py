@@ -39,8 +39,9 @@ def flash_attn_func(
 ) -> Tensor:
     """Causal self-attention of bf16 (batch, length, heads, head size) tensors on one GPU.
 
-    k and v may have fewer heads than q. With `window_size=(left, 0)`, query i sees keys i - left
-    to i; a negative `left` means all earlier keys.
+    k and v may have fewer heads than q, and q and k narrower ones than v. With
+    `window_size=(left, 0)`, query i sees keys i - left to i; a negative `left` means all earlier
+    keys.
     """
     scale, window = scale_and_window(
         (q.shape, k.shape, v.shape), softmax_scale, causal, window_size
@@ -67,6 +68,12 @@ def _addressable(tensor: Tensor) -> Tensor:
     ):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _as_wide_as(v: Tensor, *tensors: Tensor) -> list[Tensor]:
+    """With zeros after each head, since the library's calls have one head size."""
+    missing = v.size(3) - tensors[0].size(3)
+    return [torch.nn.functional.pad(x, (0, missing)) if missing else x for x in tensors]
 
 
 def _view(tensor: Tensor) -> HeadTensor:
@@ -96,9 +103,10 @@ def _call(
     )
 
 
-def _forward_results(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+def _forward_results(q: Tensor, _k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     batch, length, heads, _head_size = q.shape
-    return q.new_empty(q.shape), q.new_empty((batch, heads, length), dtype=torch.float32)
+    out = q.new_empty((batch, length, heads, v.shape[3]))
+    return out, q.new_empty((batch, heads, length), dtype=torch.float32)
 
 
 def _backward_results(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
@@ -109,7 +117,8 @@ def _backward_results(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tens
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, scale: float, window: int, deterministic: bool
 ) -> tuple[Tensor, Tensor]:
-    out, log_sum_exp = _forward_results(q)
+    q, k = _as_wide_as(v, q, k)
+    out, log_sum_exp = _forward_results(q, k, v)
     if q.numel() > 0:
         tensors = [*map(_addressable, (q, k, v)), out]
         with torch.cuda.device(q.device):
@@ -129,9 +138,11 @@ def _backward(
     window: int,
     deterministic: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    gradients = _backward_results(q, k, v)
+    key_size = q.size(3)
+    q, k = _as_wide_as(v, q, k)
+    d_q, d_k, d_v = _backward_results(q, k, v)
     if q.numel() > 0:
-        tensors = [*map(_addressable, (q, k, v, out, d_out)), *gradients]
+        tensors = [*map(_addressable, (q, k, v, out, d_out)), d_q, d_k, d_v]
         log_sum_exp = log_sum_exp.contiguous()
         deterministic |= torch.are_deterministic_algorithms_enabled()
         with torch.cuda.device(q.device):
@@ -140,7 +151,7 @@ def _backward(
             workspace = q.new_empty(call.workspace_bytes, dtype=torch.uint8)
             call.workspace = workspace.data_ptr()
             call.run("backward")
-    return gradients
+    return d_q[..., :key_size].contiguous(), d_k[..., :key_size].contiguous(), d_v
 
 
 def _remember(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:

@@ -34,6 +34,7 @@ class Case(NamedTuple):
     head_size: int
     left: int = -1
     scale: float | None = None
+    key_size: int | None = None  # where q and k are narrower than v
 
     def options(self):
         return {"causal": True, "window_size": (self.left, 0), "softmax_scale": self.scale}
@@ -41,9 +42,11 @@ class Case(NamedTuple):
     def draw(self):
         """q, k, v and the output's gradient."""
         chance = np.random.default_rng(self.length)
+        heads = (self.heads, self.kv_heads, self.kv_heads, self.heads)
+        sizes = [self.key_size or self.head_size] * 2 + [self.head_size] * 2
         return [
-            chance.standard_normal((self.batch, self.length, heads, self.head_size), np.float32)
-            for heads in (self.heads, self.kv_heads, self.kv_heads, self.heads)
+            chance.standard_normal((self.batch, self.length, *last), np.float32)
+            for last in zip(heads, sizes, strict=True)
         ]
 
 
@@ -52,6 +55,7 @@ CASES = [
     Case(2, 333, 6, 2, 128),
     Case(3, 200, 4, 1, 64, 17, 0.2),
     Case(1, 129, 2, 2, 96, 64),
+    Case(2, 150, 4, 2, 64, 40, key_size=24),
 ]
 
 
@@ -60,7 +64,7 @@ def truth(case, q, k, v, d_out):
     q, k, v, d_out = (np.asarray(x, np.float64).swapaxes(1, 2) for x in (q, k, v, d_out))
     group = case.heads // case.kv_heads
     k, v = k.repeat(group, 1), v.repeat(group, 1)
-    scale = case.scale or case.head_size**-0.5
+    scale = case.scale or q.shape[3] ** -0.5
     behind = np.arange(case.length)[:, None] - np.arange(case.length)
     visible = (behind >= 0) & ((behind <= case.left) | (case.left < 0))
     weights = np.exp(scale * q @ k.swapaxes(2, 3)) * visible

@@ -22,14 +22,15 @@ from stoker.attention.library import Call
 from stoker.jax import flash_attn_func
 
 SHAPES = [(2, 48, 4, 64), (2, 48, 2, 64), (2, 48, 2, 64)]
+NARROW_SHAPES = [(2, 48, 4, 24), (2, 48, 2, 24), (2, 48, 2, 64)]
 
 
 def without_data(shapes=SHAPES, dtype=torch.bfloat16):
     return [torch.empty(s, dtype=dtype, device="meta", requires_grad=True) for s in shapes]
 
 
-def test_the_truth_of_the_gpu_tests_agrees_with_pytorch():
-    case = CASES[2]
+@pytest.mark.parametrize("case", [CASES[2], CASES[-1]])
+def test_the_truth_of_the_gpu_tests_agrees_with_pytorch(case):
     *leaves, d_out = (torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in case.draw())
     mask = torch.ones(case.length, case.length, dtype=torch.bool).tril().triu(-case.left)
     out = torch.nn.functional.scaled_dot_product_attention(
@@ -41,7 +42,8 @@ def test_the_truth_of_the_gpu_tests_agrees_with_pytorch():
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_torch_compile_traces_both_passes_in_one_graph_each(dynamic):
+@pytest.mark.parametrize("shapes", [SHAPES, NARROW_SHAPES])
+def test_torch_compile_traces_both_passes_in_one_graph_each(dynamic, shapes):
     called = []
 
     def record(graph, _):
@@ -53,10 +55,10 @@ def test_torch_compile_traces_both_passes_in_one_graph_each(dynamic):
 
     torch.compiler.reset()
     backend = aot_autograd(fw_compiler=record, bw_compiler=record)
-    leaves = without_data()
+    leaves = without_data(shapes)
     torch.compile(layer, fullgraph=True, dynamic=dynamic, backend=backend)(*leaves).backward()
     assert called == [["stoker.attention.default"], ["stoker.attention_backward.default"]]
-    assert [leaf.grad.shape for leaf in leaves] == SHAPES
+    assert [leaf.grad.shape for leaf in leaves] == shapes
 
 
 @pytest.mark.parametrize(
@@ -68,6 +70,7 @@ def test_torch_compile_traces_both_passes_in_one_graph_each(dynamic):
         ([torch.empty(s, dtype=torch.bfloat16) for s in SHAPES], {}, "on one GPU"),
         (without_data([(2, 48, 3, 64), *SHAPES[1:]]), {}, "must divide"),
         (without_data([(2, 1, 4, 64), *SHAPES[1:]]), {}, "self-attention"),
+        (without_data([*SHAPES[:2], (2, 48, 2, 32)]), {}, "may not be wider"),
         (without_data([(48, 4, 64), *SHAPES[1:]]), {}, "must be .batch"),
     ],
 )
@@ -98,6 +101,14 @@ def test_the_ctypes_structure_lies_as_the_headers_does(tmp_path):
     source.write_text("#include <cstddef>\n" + "".join(f"static_assert({c});" for c in checks))
     header = ROOT / "src" / "bindings" / "attention" / "stoker_attention.h"
     assert subprocess.call(["c++", "-fsyntax-only", "-include", header, source]) == 0
+
+
+@needs_library
+def test_jax_gives_narrow_keys_gradients_of_their_own_shape():
+    arrays = [jnp.zeros(shape, jnp.bfloat16) for shape in NARROW_SHAPES]
+    assert jax.eval_shape(flash_attn_func, *arrays).shape == (2, 48, 4, 64)
+    gradients = jax.grad(lambda *qkv: flash_attn_func(*qkv).sum(), argnums=(0, 1, 2))
+    assert [x.shape for x in jax.eval_shape(gradients, *arrays)] == NARROW_SHAPES
 
 
 @needs_library

@@ -14,7 +14,7 @@ def scale_and_window(
 ) -> tuple[float, int]:
     """`shapes` are those of q, k and v. Raises ValueError for what the kernels do not compute."""
     q, k, v = shapes
-    if len(q) != 4 or len(k) != 4 or tuple(k) != tuple(v):
+    if len(q) != 4 or len(k) != 4 or len(v) != 4 or tuple(k[:3]) != tuple(v[:3]):
         raise ValueError(
             "q must be (batch, length, heads, head size), and k and v both "
             f"(batch, length, KV heads, head size); they are {[tuple(s) for s in shapes]}"
@@ -23,6 +23,8 @@ def scale_and_window(
         raise ValueError(
             f"this is self-attention: q {tuple(q)} and k {tuple(k)} may differ only in their heads"
         )
+    if k[3] > v[3]:
+        raise ValueError(f"the heads of q and k ({k[3]}) may not be wider than those of v ({v[3]})")
     if k[2] < 1 or q[2] % k[2] != 0:
         raise ValueError(f"the {k[2]} KV heads must divide the {q[2]} query heads")
     left, right = window_size

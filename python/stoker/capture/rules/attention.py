@@ -15,6 +15,8 @@ from stoker.capture.terms import Term
 if TYPE_CHECKING:
     from stoker.capture.lowering import Lowering
 
+_SIZES_OF_EVERY_CARD = (32, 64, 80, 96, 128, 256)
+
 
 def _by_heads(at: Lowering, value: Value, axes: str) -> Sheet:
     """As (batch, time, head, channel)."""
@@ -33,6 +35,14 @@ def _without_repeats(k: Sheet, v: Sheet) -> list[Sheet]:
     both = [np.broadcast_to(x.cols, (1, 1, *x.shape[2:]))[0, 0] for x in (k, v)]
     heads = np.unique(np.concatenate(both, 1), axis=0, return_inverse=True)[1].ravel()
     return [x.picked(2, np.arange(0, len(heads), terms.run_length(heads))) for x in (k, v)]
+
+
+def _head_sizes(of_keys: int, of_values: int) -> tuple[int, int]:
+    """What the two are padded to. The IR takes no keys that are wider than their values."""
+    if of_keys == of_values or (of_keys < of_values and of_values in _SIZES_OF_EVERY_CARD):
+        return of_keys, of_values
+    wide = 1 << (max(32, of_keys, of_values) - 1).bit_length()
+    return of_keys if of_keys < of_values else wide, wide
 
 
 def _widened(x: Term, size: int, wide: int) -> Term:
@@ -69,11 +79,10 @@ def attend(at: Lowering, *_: Any, **_options: Any) -> Sheet:
     if space is None or space.batch != batch or any(x.cols.shape[:2] != (1, 1) for x in (q, k, v)):
         raise Unsupported("it does not run along the batch's sequences")
     layout = at.working_in(Layout.from_start(space, (batch, length, 1, 1)))
-    # The kernels have one head size, and every card has the powers of two from 32.
-    wide = size if v.shape[3] == size else 1 << (max(32, size, v.shape[3]) - 1).bit_length()
+    key_size, wide = _head_sizes(size, v.shape[3])
     queries, shared_keys, values = (
-        terms.on_tokens(_widened(layout.term(x, (1, 1, *x.shape[2:])), x.shape[3], wide), space)
-        for x in (q, *_without_repeats(k, v))
+        terms.on_tokens(_widened(layout.term(x, (1, 1, *x.shape[2:])), x.shape[3], to), space)
+        for x, to in zip((q, *_without_repeats(k, v)), (key_size, key_size, wide), strict=True)
     )
 
     def per_token(value: Value) -> Term:
@@ -82,13 +91,15 @@ def attend(at: Lowering, *_: Any, **_options: Any) -> Sheet:
         rows = Layout(space, layout.rows[:, :, 0, 0])
         return terms.on_tokens(rows.term(at.beside(value, rows), (1, 1)), space)
 
-    gain = math.sqrt(wide / size) if call.scale is None else call.scale * math.sqrt(wide)
+    gain = math.sqrt(key_size / size) if call.scale is None else call.scale * math.sqrt(key_size)
     queries = queries if math.isclose(gain, 1, rel_tol=1e-7) else queries * gain
     first_keys = [] if keys.first is None else [per_token(keys.first)]
     detail = (wide, min(keys.window, space.length))
 
     def attention(k: Term, v: Term) -> Term:
-        return terms.make("attention", [queries, k, v, *first_keys], space, queries.cols, detail)
+        return terms.make(
+            "attention", [queries, k, v, *first_keys], space, q.shape[2] * wide, detail
+        )
 
     if keys.visible is None:
         result = attention(shared_keys, values)
