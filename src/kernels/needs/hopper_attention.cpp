@@ -14,8 +14,8 @@ namespace {
 constexpr int64_t kMostCounted = int64_t{1} << 28;
 
 const char* unsupported(const AttentionShape& shape) {
-  if (shape.head_size < 8 || shape.head_size > 128 || shape.head_size % 8 != 0) {
-    return "its head sizes are the multiples of 8 up to 128";
+  if (shape.head_size < 8 || shape.head_size > 256 || shape.head_size % 8 != 0) {
+    return "its head sizes are the multiples of 8 up to 256";
   }
   if (shape.query_size() > shape.head_size || shape.query_size() % 8 != 0) {
     return "the size of q and k must be a multiple of 8, and at most that of v";
@@ -60,6 +60,7 @@ BackwardLayout backward_layout(const AttentionShape& shape) {
   const int steps_between_starts = 2;
   const int rows = query_tile_rows(shape.head_size);
   plan.query_tiles = ceil_div(plan.sizes.length, rows);
+  if (is_wide(shape.head_size)) return plan;  // no sums of dQ pass between blocks
   plan.key_tiles = ceil_div(plan.sizes.length, kKeyTile);
   plan.units = plan.sizes.batch * plan.sizes.kv_heads;
   // With a narrow window, neighbouring tiles share queries only if they go head by head.

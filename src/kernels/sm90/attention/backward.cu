@@ -78,10 +78,10 @@ __global__ void __launch_bounds__(kStatisticsThreads)
   }
 }
 
-template <int kHeadSize>
+template <int kHeadSize, int kKeySize>
 __global__ void __launch_bounds__(kBackwardThreads, 1)
     attention_backward_kernel(const __grid_constant__ BackwardArguments args) {
-  run_backward<kHeadSize, NoEnding>(args);
+  run_backward<kHeadSize, NoEnding, kKeySize>(args);
 }
 
 inline TensorMap make_array_map(const void* data, int64_t bytes, int item_bytes) {
@@ -90,29 +90,32 @@ inline TensorMap make_array_map(const void* data, int64_t bytes, int item_bytes)
       {{kLineBytes, 1, kLineBytes}, {bytes / kLineBytes, kLineBytes, item_bytes / kLineBytes}}, 0);
 }
 
-template <int kHeadSize>
-void launch(const AttentionBackward& pass, cudaStream_t stream) {
-  constexpr int kRows = query_tile_rows(kHeadSize);
+TensorMap make_statistics_map(const AttentionBackward& pass, const BackwardWorkspace& parts,
+                              int item_bytes) {
+  return make_array_map(static_cast<char*>(pass.workspace) + parts.statistics,
+                        parts.counters - parts.statistics, item_bytes);
+}
+
+template <int kRows>
+BackwardArguments make_arguments(const AttentionBackward& pass, const BackwardPlan& plan,
+                                 const BackwardWorkspace& parts) {
   const AttentionForward& forward = pass.forward;
   const AttentionShape& shape = forward.shape;
-  const BackwardPlan plan{backward_layout(shape)};
-  const BackwardWorkspace parts(shape, plan);
   char* workspace = static_cast<char*>(pass.workspace);
   int* counters = reinterpret_cast<int*>(workspace + parts.counters);
-  const auto result_map = [&](const HeadTensor& result, int64_t heads) {
+  const auto result_map = [&](const HeadTensor& result, int64_t heads, int64_t channels) {
     if (result.data == nullptr) return TensorMap{};
-    return make_head_map(result, shape, heads, kWarpRows);
+    return make_head_map(result, shape, heads, channels, kWarpRows);
   };
-  const BackwardArguments args = {
-      .q = make_head_map(forward.q, shape, shape.heads, kRows),
-      .k = make_head_map(forward.k, shape, shape.kv_heads, kKeyTile),
-      .v = make_head_map(forward.v, shape, shape.kv_heads, kKeyTile),
-      .d_out = make_head_map(pass.d_out, shape, shape.heads, kRows),
-      .d_q = result_map(pass.d_q, shape.heads),
-      .d_k = result_map(pass.d_k, shape.kv_heads),
-      .d_v = result_map(pass.d_v, shape.kv_heads),
-      .statistics = make_array_map(workspace + parts.statistics, parts.counters - parts.statistics,
-                                   sizeof(QueryStatistics<kRows>)),
+  return {
+      .q = make_key_map(forward.q, shape, shape.heads, kRows),
+      .k = make_key_map(forward.k, shape, shape.kv_heads, kKeyTile),
+      .v = make_value_map(forward.v, shape, shape.kv_heads, kKeyTile),
+      .d_out = make_value_map(pass.d_out, shape, shape.heads, kRows),
+      .d_q = result_map(pass.d_q, shape.heads, shape.query_size()),
+      .d_k = result_map(pass.d_k, shape.kv_heads, shape.query_size()),
+      .d_v = result_map(pass.d_v, shape.kv_heads, shape.head_size),
+      .statistics = make_statistics_map(pass, parts, sizeof(QueryStatistics<kRows>)),
       .sums_to_read = make_array_map(workspace, parts.statistics, kHalfValues * sizeof(float)),
       .plan = plan,
       .scale = forward.scale,
@@ -122,23 +125,53 @@ void launch(const AttentionBackward& pass, cudaStream_t stream) {
       .ticket_counter = counters + plan.sum_halves(),
       .body = pass.ending ? *pass.ending_arguments : BodyArguments{},
   };
+}
+
+template <int kHeadSize>
+void gather_statistics(const AttentionBackward& pass, const BackwardPlan& plan,
+                       const BackwardWorkspace& parts, cudaStream_t stream) {
+  constexpr int kRows = query_tile_rows(kHeadSize);
+  const AttentionShape& shape = pass.forward.shape;
+  char* workspace = static_cast<char*>(pass.workspace);
+  int* counters = reinterpret_cast<int*>(workspace + parts.counters);
   const auto gather = pass.out_dots ? attention_statistics_kernel<kHeadSize, true>
                                     : attention_statistics_kernel<kHeadSize, false>;
   const int threads = pass.out_dots ? kRows : kStatisticsThreads;
   gather<<<shape.batch * shape.heads * plan.query_tiles, threads, 0, stream>>>(
       pass, plan, workspace + parts.statistics, counters, plan.sum_halves() + 1);
   check_launch("hopper attention statistics");
+}
+
+template <int kHeadSize, int kKeySize>
+void launch(const AttentionBackward& pass, const BackwardPlan& plan, const BackwardWorkspace& parts,
+            cudaStream_t stream) {
+  const BackwardArguments args = make_arguments<query_tile_rows(kHeadSize)>(pass, plan, parts);
+  gather_statistics<kHeadSize>(pass, plan, parts, stream);
   const int blocks = std::min(plan.units * plan.key_tiles, multiprocessor_count());
   if (pass.ending) return pass.ending->launch(blocks, kBackwardThreads, &args, stream);
-  launch_persistent<BackwardStorage<kHeadSize>>(attention_backward_kernel<kHeadSize>, blocks,
-                                                kBackwardThreads, args, stream,
+  launch_persistent<BackwardStorage<kHeadSize>>(attention_backward_kernel<kHeadSize, kKeySize>,
+                                                blocks, kBackwardThreads, args, stream,
                                                 "hopper attention backward");
+}
+
+void launch_wide(const AttentionBackward& pass, const BackwardPlan& plan,
+                 const BackwardWorkspace& parts, cudaStream_t stream) {
+  const char* statistics = static_cast<char*>(pass.workspace) + parts.statistics;
+  gather_statistics<256>(pass, plan, parts, stream);
+  wide_key_gradients(pass, make_statistics_map(pass, parts, sizeof(WideStatistics)), stream);
+  wide_query_gradients(pass, reinterpret_cast<const WideStatistics*>(statistics), stream);
 }
 
 }  // namespace
 
 void attention_backward(const AttentionBackward& pass, cudaStream_t stream) {
-  with_kernel_size(pass.forward.shape, [&]<int kHeadSize>() { launch<kHeadSize>(pass, stream); });
+  const AttentionShape& shape = pass.forward.shape;
+  const BackwardPlan plan{backward_layout(shape)};
+  const BackwardWorkspace parts(shape, plan);
+  if (is_wide(shape.head_size)) return launch_wide(pass, plan, parts, stream);
+  with_kernel_sizes(shape, [&]<int kHeadSize, int kKeySize>() {
+    launch<kHeadSize, kKeySize>(pass, plan, parts, stream);
+  });
 }
 
 }  // namespace stoker::kernels::hopper

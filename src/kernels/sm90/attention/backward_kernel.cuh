@@ -16,8 +16,15 @@ namespace stoker::kernels::hopper {
 
 inline constexpr int kBackwardThreads = 4 * kWarpgroup;
 
+template <int kChannels>
+__device__ __forceinline__ void load_key_tile(unsigned char* to, const TensorMap& map,
+                                              uint32_t full, Place at) {
+  mbarrier_arrive_expect(full, tile_bytes(kKeyTile, kChannels));
+  load_tile<kKeyTile, kChannels>(shared_offset(to), map, full, at, Eviction::first);
+}
+
 // Run by one whole warp, so that its state can live in uniform registers.
-template <int kHeadSize, typename Ending>
+template <int kHeadSize, int kKeySize, typename Ending>
 __device__ __forceinline__ void load_tiles(const BackwardArguments& args,
                                            BackwardStorage<kHeadSize>& shared) {
   using Storage = BackwardStorage<kHeadSize>;
@@ -37,12 +44,8 @@ __device__ __forceinline__ void load_tiles(const BackwardArguments& args,
     }
     const Place keys = {warp_uniform(tile.key), warp_uniform(tile.kv_head),
                         warp_uniform(tile.batch)};
-    const auto load_keys = [&](unsigned char* to, const TensorMap& map, uint32_t full) {
-      mbarrier_arrive_expect(full, Storage::kKeyBytes);
-      load_tile<kKeyTile, kHeadSize>(shared_offset(to), map, full, keys, Eviction::first);
-    };
     if (elect_one()) {
-      load_keys(shared.k[drawn.slot], args.k, tile_full);
+      load_key_tile<kKeySize>(shared.k[drawn.slot], args.k, tile_full, keys);
       prefetch_tile<kHeadSize>(args.v, keys);
     }
 
@@ -53,10 +56,11 @@ __device__ __forceinline__ void load_tiles(const BackwardArguments& args,
       stage.wait_empty(shared.query_handover);
       if (elect_one()) {
         const uint32_t full = shared.query_handover[stage.slot].full();
-        mbarrier_arrive_expect(full, 2 * Storage::kQueryBytes + sizeof(Statistics));
+        mbarrier_arrive_expect(
+            full, tile_bytes(kRows, kKeySize) + Storage::kQueryBytes + sizeof(Statistics));
         // On the diagonal, no later block reads these queries.
         const Eviction hint = query < keys.position + kKeyTile ? Eviction::first : Eviction::normal;
-        load_tile<kRows, kHeadSize>(shared_offset(shared.q[stage.slot]), args.q, full, at, hint);
+        load_tile<kRows, kKeySize>(shared_offset(shared.q[stage.slot]), args.q, full, at, hint);
         load_tile<kRows, kHeadSize>(shared_offset(shared.d_out[stage.slot]), args.d_out, full, at,
                                     hint);
         load_item<sizeof(Statistics)>(shared_offset(&shared.statistics[stage.slot]),
@@ -65,7 +69,7 @@ __device__ __forceinline__ void load_tiles(const BackwardArguments& args,
       // Two stages hide a trip to L2 but not one to DRAM, which a query tile's first reader takes.
       const int next = query - kRows;
       if (next >= keys.position && plan.first_contributor(next) == keys.position && elect_one()) {
-        prefetch_tile<kHeadSize>(args.q, {next, at.head, at.batch});
+        prefetch_tile<kKeySize>(args.q, {next, at.head, at.batch});
         prefetch_tile<kHeadSize>(args.d_out, {next, at.head, at.batch});
         prefetch_item<sizeof(Statistics)>(args.statistics, index - 1);
       }
@@ -79,7 +83,9 @@ __device__ __forceinline__ void load_tiles(const BackwardArguments& args,
         // The step before this one was the old tile's last. It is done with V once it has handed
         // over the scores' gradients.
         mbarrier_wait(shared.d_scores_handover[stage.slot ^ 1].full(), stage.lap ^ stage.slot ^ 1);
-        if (elect_one()) load_keys(shared.v, args.v, shared_offset(&shared.v_full));
+        if (elect_one()) {
+          load_key_tile<kHeadSize>(shared.v, args.v, shared_offset(&shared.v_full), keys);
+        }
         has_values = true;
       }
       stage.advance();
@@ -87,19 +93,21 @@ __device__ __forceinline__ void load_tiles(const BackwardArguments& args,
   }
 }
 
-template <int kHeadSize, typename Ending>
+// kHeadSize is the size of V and dO, and kKeySize that of Q and K.
+template <int kHeadSize, typename Ending, int kKeySize = kHeadSize>
 __device__ __forceinline__ void run_backward(const BackwardArguments& args) {
   using Storage = BackwardStorage<kHeadSize>;
+  constexpr int kCarriers = used_halves(kHeadSize, kKeySize);
   auto& shared = shared_storage<Storage>();
   if (threadIdx.x == 0) {
     for (int i = 0; i < 2; ++i) {
-      shared.tile_handover[i].init(1, (Storage::kKeyWarps + 4 + kHalves) * kWarpThreads);
+      shared.tile_handover[i].init(1, (Storage::kKeyWarps + 4 + kCarriers) * kWarpThreads);
       shared.query_handover[i].init(1, Storage::kKeyWarps);
       shared.d_scores_handover[i].init(Storage::kKeyWarps, 4);
       shared.d_q_handover[i].init(4, 1);
     }
     mbarrier_init(shared_offset(&shared.v_full), 1);
-    shared.mailbox.init();
+    shared.mailbox.init(kCarriers);
     fence_mbarrier_init();
   }
   __syncthreads();
@@ -108,18 +116,18 @@ __device__ __forceinline__ void run_backward(const BackwardArguments& args) {
   if (warp < 4) {
     shrink_registers<32>();
     if (warp == 0) {
-      load_tiles<kHeadSize, Ending>(args, shared);
-    } else if (warp <= kHalves) {
+      load_tiles<kHeadSize, kKeySize, Ending>(args, shared);
+    } else if (warp <= kCarriers) {
       carry_query_gradients<kHeadSize, Ending>(args, shared, warp - 1);
-    } else {
+    } else if (kCarriers == kHalves || warp == 3) {
       shared.mailbox.deliver(args.turns);
     }
   } else if (warp < 8) {
     shrink_registers<64>();
-    compute_query_gradients<kHeadSize, Ending>(args, shared, warp - 4);
+    compute_query_gradients<kHeadSize, kKeySize, Ending>(args, shared, warp - 4);
   } else {
     grow_registers<208>();
-    KeyGradients<kHeadSize, Ending>(args, shared, warp - 8).run();
+    KeyGradients<kHeadSize, kKeySize, Ending>(args, shared, warp - 8).run();
   }
 }
 

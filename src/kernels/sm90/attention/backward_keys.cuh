@@ -1,12 +1,13 @@
 #pragma once
 
 #include "kernels/sm90/attention/backward_ending.cuh"
+#include "kernels/sm90/attention/backward_scores.cuh"
 
 namespace stoker::kernels::hopper {
 
 // One warp of the two warpgroups that own 64 keys each. Scores are transposed here, a row for each
 // key, so that the weights and their gradients feed the next products straight from registers.
-template <int kHeadSize, typename Ending>
+template <int kHeadSize, int kKeySize, typename Ending>
 class KeyGradients {
   using Storage = BackwardStorage<kHeadSize>;
   static constexpr int kRows = Storage::kRows;
@@ -21,7 +22,9 @@ class KeyGradients {
       const int key = warp_uniform(tile.key);
       keys_ = shared_.k[place];
 #pragma unroll
-      for (int i = 0; i < kHeadSize / 2; ++i) d_k_[i] = d_v_[i] = 0;
+      for (int i = 0; i < kHeadSize / 2; ++i) d_v_[i] = 0;
+#pragma unroll
+      for (int i = 0; i < kKeySize / 2; ++i) d_k_[i] = 0;
       mbarrier_wait(shared_offset(&shared_.v_full), place);
       args_.plan.for_each_step<kRows>(key, [&](int query, int head) {
         step(key, query);
@@ -114,36 +117,25 @@ class KeyGradients {
     const uint32_t d_out = shared_offset(shared_.d_out[stage_.slot]);
     float scores[kRows / 2];
     wgmma_fence();
-    start_dot_products(scores, shared_offset(keys_), q);
-    const bool on_edge = __any_sync(
-        0xffffffff, key + kWarpRows - 1 > query || key < statistics.first_key[kRows - 1]);
+    start_dot_products<kKeySize>(scores, shared_offset(keys_), q);
+    const bool on_edge = is_on_edge(statistics, key, query);
     wgmma_wait<0>();
     pin_registers(scores);
-    if (on_edge) hide(scores, statistics, key + lane_index() / 4, query);
-#pragma unroll
-    for (int i = 0; i < kRows / 2; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], args_.log2_scale, -of_column(statistics.log2_sum, i)));
-    }
+    if (on_edge) hide_unseen_keys(scores, statistics, key + lane_index() / 4, query);
     uint32_t weights[kRows / 4];
-    pack_all(weights, scores);
+    pack_weights(weights, scores, statistics, args_.log2_scale);
     pin_registers(weights);
 
     float d_weights[kRows / 2];
     wgmma_fence();
-    start_dot_products(d_weights, shared_offset(shared_.v), d_out);
+    start_dot_products<kHeadSize>(d_weights, shared_offset(shared_.v), d_out);
     start_weighted_sum<kRows>(d_v_, weights, d_out, true);
     wgmma_commit();
     leave_old_stage();
     wgmma_wait<1>();
     pin_registers(d_weights);
     uint32_t gradients[kRows / 4];
-#pragma unroll
-    for (int i = 0; i < kRows / 4; ++i) {
-      const float low = d_weights[2 * i] - of_column(statistics.delta, 2 * i);
-      const float high = d_weights[2 * i + 1] - of_column(statistics.delta, 2 * i + 1);
-      gradients[i] = pack_bf16(low * __uint_as_float(weights[i] << 16),
-                               high * __uint_as_float(weights[i] & 0xffff0000));
-    }
+    pack_score_gradients(gradients, weights, d_weights, statistics);
     pin_registers(gradients);
 
     wgmma_fence();
@@ -156,39 +148,17 @@ class KeyGradients {
   }
 
   // Starts the products of this warpgroup's rows of a key tile with every row of a query tile.
+  template <int kChannels>
   __device__ __forceinline__ void start_dot_products(float (&d)[kRows / 2], uint32_t key_tile,
                                                      uint32_t query_tile) const {
     const uint64_t a = wgmma_descriptor(key_tile + warp_ / 4 * 64 * kPanelRowBytes);
     const uint64_t b = wgmma_descriptor(query_tile);
 #pragma unroll
-    for (int step = 0; step < kHeadSize / 16; ++step) {
+    for (int step = 0; step < kChannels / 16; ++step) {
       wgmma_ss(d, wgmma_advance(a, channel_step<kKeyTile>(step)),
                wgmma_advance(b, channel_step<kRows>(step)), step > 0);
     }
     wgmma_commit();
-  }
-
-  // The statistic of the query that accumulator i belongs to.
-  template <typename T>
-  static __device__ __forceinline__ T of_column(const T (&statistic)[kRows], int i) {
-    struct alignas(8) Pair {
-      T values[2];
-    };
-    const Pair pair = reinterpret_cast<const Pair*>(statistic)[i / 4 * 4 + lane_index() % 4];
-    return pair.values[i % 2];
-  }
-
-  static __device__ __forceinline__ void hide(float (&scores)[kRows / 2],
-                                              const Statistics& statistics, int upper_key,
-                                              int query) {
-    const int diagonal = upper_key - query - 2 * (lane_index() % 4);
-#pragma unroll
-    for (int i = 0; i < kRows / 2; ++i) {
-      const int down = i / 2 % 2 * 8;
-      const bool future = diagonal > i / 4 * 8 + i % 2 - down;
-      const bool too_early = upper_key + down < of_column(statistics.first_key, i);
-      if (future | too_early) scores[i] = -__int_as_float(0x7f800000);
-    }
   }
 
   // Gives the scores' gradients to the warpgroup that computes dQ.
@@ -205,7 +175,7 @@ class KeyGradients {
   RingCursor<2> stage_;
   bool holds_old_stage_ = false;
   const unsigned char* keys_;
-  float d_k_[kHeadSize / 2];
+  float d_k_[kKeySize / 2];
   float d_v_[kHeadSize / 2];
 };
 

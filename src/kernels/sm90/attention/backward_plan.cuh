@@ -103,8 +103,8 @@ struct BackwardArguments {
 template <int kHeadSize>
 struct BackwardStorage {
   static constexpr int kRows = query_tile_rows(kHeadSize);
-  static constexpr int kKeyBytes = kKeyTile * stored_width(kHeadSize) * 2;
-  static constexpr int kQueryBytes = kRows * stored_width(kHeadSize) * 2;
+  static constexpr int kKeyBytes = tile_bytes(kKeyTile, kHeadSize);
+  static constexpr int kQueryBytes = tile_bytes(kRows, kHeadSize);
   static constexpr int kKeyWarps = kKeyTile / kWarpRows;
 
   unsigned char k[2][kKeyBytes];

@@ -5,6 +5,12 @@
 // The backward pass's dQ: a warpgroup computes each step's part, and two warps carry it away.
 namespace stoker::kernels::hopper {
 
+// The halves split the queries at head size 64, and otherwise the channels. Then keys of 64 have
+// only the first.
+constexpr int used_halves(int head_size, int key_size) {
+  return head_size > 64 && key_size == 64 ? 1 : kHalves;
+}
+
 // Where a key tile stands among those that add to a query tile's dQ.
 struct Contribution {
   bool first, last;
@@ -62,12 +68,12 @@ __device__ __forceinline__ void finish_queries(const BackwardArguments& args,
   warp_arrive(shared.d_q_handover[1].full());
 }
 
-// The halves split the queries at head size 64, and otherwise the channels.
-template <int kHeadSize, typename Ending>
+template <int kHeadSize, int kKeySize, typename Ending>
 __device__ __forceinline__ void compute_query_gradients(const BackwardArguments& args,
                                                         BackwardStorage<kHeadSize>& shared,
                                                         int warp) {
   constexpr int kRows = query_tile_rows(kHeadSize);
+  constexpr int kUsedHalves = used_halves(kHeadSize, kKeySize);
   constexpr int kPanelBytes = kKeyTile * kPanelRowBytes;
   RingCursor<2> stage;
   shared.for_each_tile([&](const KeyTile& tile, uint32_t place) {
@@ -76,7 +82,7 @@ __device__ __forceinline__ void compute_query_gradients(const BackwardArguments&
       const bool ends = Ending::kTakesQueries && Contribution(args.plan, key, query).last;
       stage.wait_full(shared.d_scores_handover);
 #pragma unroll 1
-      for (int half = 0; half < kHalves; ++half) {
+      for (int half = 0; half < kUsedHalves; ++half) {
         const uint64_t d_scores = wgmma_descriptor(shared_offset(shared.d_scores[stage.slot]) +
                                                    (kHeadSize == 64 ? half * kPanelBytes : 0));
         const uint64_t keys = wgmma_descriptor(shared_offset(shared.k[place]) +
@@ -91,7 +97,7 @@ __device__ __forceinline__ void compute_query_gradients(const BackwardArguments&
         wgmma_commit();
         wgmma_wait<0>();
         pin_registers(d_q);
-        if (half == kHalves - 1) warp_arrive(shared.d_scores_handover[stage.slot].empty());
+        if (half == kUsedHalves - 1) warp_arrive(shared.d_scores_handover[stage.slot].empty());
 
         // The carrier arrives at `empty` before every step, the first included.
         mbarrier_wait(shared.d_q_handover[half].empty(), stage.slot);

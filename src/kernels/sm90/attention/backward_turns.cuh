@@ -15,9 +15,9 @@ __device__ __forceinline__ int load_acquire(const int* counter) {
 // dQ post their turns here, in shared memory, and a warp of its own gives away several at a time.
 class TurnMailbox {
  public:
-  __device__ void init() {
+  __device__ void init(int writers) {
     for (Letter& letter : letters_) letter = 0;
-    writers_ = kHalves;
+    writers_ = writers;
   }
 
   // Counter `index` is to become `turn`, which is positive, after this thread's accesses so far.

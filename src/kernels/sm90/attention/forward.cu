@@ -6,25 +6,18 @@
 // softmax while that runs. The two warpgroups take turns at the tensor cores, and steps run on
 // across tiles, so one's output is stored under the other's products. The tensor cores bound head
 // size 128, and the exponentials head size 64.
-#include <atomic>
-
-#include "core/arithmetic.h"
 #include "kernels/ptx/mma.cuh"
 #include "kernels/sm90/attention/launching.cuh"
 #include "kernels/sm90/attention/passes.h"
 #include "kernels/sm90/attention/softmax.cuh"
+#include "kernels/sm90/attention/tile_order.cuh"
 
 namespace stoker::kernels::hopper {
 namespace {
 
-constexpr int kTile = 128;  // queries, and keys
+constexpr int kTile = kQueryTile;  // queries, and keys
 constexpr int kComputeWarps = kTile / kWarpRows;
 constexpr int kThreads = 3 * kWarpgroup;
-
-// Blocks draw tiles from a counter, which the last draw returns to zero. Launches use the counters
-// in rotation, so that those on different streams do not meet.
-constexpr int kCounters = 4096;
-__device__ unsigned tile_counters[kCounters];
 
 struct Arguments {
   TensorMap q, k, v, out;
@@ -32,62 +25,39 @@ struct Arguments {
   float scale;  // in powers of two
   float* log_sum_exp;
   const int32_t* document_start;
-  int tiles;
-  int tiles_per_head;
-  int section_heads;
-  int counter;
-};
-
-struct alignas(16) Tile {
-  Place place;
-  int steps;  // 0 ends the block's work
+  TileOrder order;
 };
 
 template <int kHeadSize>
 struct Storage {
-  static constexpr int kTileBytes = kTile * stored_width(kHeadSize) * 2;
+  static constexpr int kTileBytes = tile_bytes(kTile, kHeadSize);
   static constexpr int kSlots = kHeadSize > 64 ? 5 : 8;
 
   unsigned char q[kTileBytes];
   unsigned char ring[kSlots][kTileBytes];  // K and V tiles, in the order of their use
   unsigned char out[kComputeWarps][kTileBytes / kComputeWarps];
-  Tile tile;  // handed over with q
+  QueryTile tile;  // handed over with q
   Handover q_handover[1];
   Handover ring_handover[kSlots];
 };
 
-// Heads go in sections whose keys and values fit in L2. Within one, the longest tiles go first.
-__device__ Tile find_tile(const Arguments& args, int ticket) {
-  if (ticket >= args.tiles) return {};
-  const Sizes& sizes = args.sizes;
-  const int section_tiles = args.section_heads * args.tiles_per_head;
-  const int first_head = ticket / section_tiles * args.section_heads;
-  const int heads = min(args.section_heads, sizes.batch * sizes.heads - first_head);
-  const int within = ticket % section_tiles;
-  const int head = first_head + within % heads;
-  const int index = args.tiles_per_head - 1 - within / heads;
-  const Place place = {index * kTile, head % sizes.heads, head / sizes.heads};
-  const int first_key = first_visible_key(sizes, args.document_start, place.batch, place.position);
-  return {place, index - max(first_key, 0) / kTile + 1};
-}
-
-template <int kHeadSize>
+template <int kHeadSize, int kKeySize>
 __device__ void load_tiles(const Arguments& args, Storage<kHeadSize>& shared) {
-  constexpr int kTileBytes = Storage<kHeadSize>::kTileBytes;
   RingCursor<1> q;
   RingCursor<Storage<kHeadSize>::kSlots> ring;
-  const auto load = [&](const TensorMap& map, Place at) {
+  const auto load = [&]<int kSize>(const TensorMap& map, Place at) {
     ring.wait_empty(shared.ring_handover);
     const uint32_t full = shared.ring_handover[ring.slot].full();
-    mbarrier_arrive_expect(full, kTileBytes);
-    load_tile<kTile, kHeadSize>(shared_offset(shared.ring[ring.slot]), map, full, at);
+    mbarrier_arrive_expect(full, tile_bytes(kTile, kSize));
+    load_tile<kTile, kSize>(shared_offset(shared.ring[ring.slot]), map, full, at);
     ring.advance();
   };
+  const auto load_keys = [&](Place at) { load.template operator()<kKeySize>(args.k, at); };
+  const auto load_values = [&](Place at) { load.template operator()<kHeadSize>(args.v, at); };
 
   Place values = {-1};  // V runs one step behind K
   for (;; q.advance()) {
-    const Tile tile =
-        find_tile(args, atomicInc(&tile_counters[args.counter], args.tiles + gridDim.x - 1));
+    const QueryTile tile = draw_query_tile<kTile>(args.order, args.sizes, args.document_start);
     q.wait_empty(shared.q_handover);
     shared.tile = tile;
     const uint32_t q_full = shared.q_handover[0].full();
@@ -95,20 +65,20 @@ __device__ void load_tiles(const Arguments& args, Storage<kHeadSize>& shared) {
       mbarrier_arrive(q_full);
       break;
     }
-    mbarrier_arrive_expect(q_full, kTileBytes);
-    load_tile<kTile, kHeadSize>(shared_offset(shared.q), args.q, q_full, tile.place,
-                                Eviction::first);
+    mbarrier_arrive_expect(q_full, tile_bytes(kTile, kKeySize));
+    load_tile<kTile, kKeySize>(shared_offset(shared.q), args.q, q_full, tile.place,
+                               Eviction::first);
     Place keys = {tile.place.position, tile.place.head / args.sizes.group, tile.place.batch};
     for (int step = 0; step < tile.steps; ++step, keys.position -= kTile) {
-      load(args.k, keys);
-      if (values.position >= 0) load(args.v, values);
+      load_keys(keys);
+      if (values.position >= 0) load_values(values);
       values = keys;
     }
   }
-  if (values.position >= 0) load(args.v, values);
+  if (values.position >= 0) load_values(values);
 }
 
-template <int kHeadSize>
+template <int kHeadSize, int kKeySize>
 class Attender {
   using Cursor = RingCursor<Storage<kHeadSize>::kSlots>;
 
@@ -133,7 +103,7 @@ class Attender {
         softmax_.rescale(output_);
         pack_all(weights_, scores_);
       }
-      const Tile ended = tile_;
+      const QueryTile ended = tile_;
       const RunningSoftmax totals = softmax_;
       if (!take_tile()) {
         wait_turn();
@@ -161,13 +131,13 @@ class Attender {
   __device__ __forceinline__ bool take_tile() {
     q_cursor_.wait_full(shared_.q_handover);
     q_cursor_.advance();
-    const Tile tile = shared_.tile;
+    const QueryTile tile = shared_.tile;
     tile_ = {{warp_uniform(tile.place.position), tile.place.head, tile.place.batch},
              warp_uniform(tile.steps)};
     if (tile_.steps == 0) return false;
     const uint32_t rows = shared_offset(shared_.q) + warp_ * kWarpPanelBytes;
 #pragma unroll
-    for (int step = 0; step < kHeadSize / 16; ++step) {
+    for (int step = 0; step < kKeySize / 16; ++step) {
       queries_[step] = ldmatrix(fragment_address<kTile>(rows, step));
     }
 #pragma unroll
@@ -191,7 +161,7 @@ class Attender {
     const uint64_t keys = wgmma_descriptor(shared_offset(shared_.ring[keys_.slot]));
     wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < kHeadSize / 16; ++step) {
+    for (int step = 0; step < kKeySize / 16; ++step) {
       wgmma_rs(scores_, queries_[step].matrix, wgmma_advance(keys, channel_step<kTile>(step)),
                step > 0);
     }
@@ -244,16 +214,9 @@ class Attender {
   }
 
   __device__ __forceinline__ void store(Place place, const RunningSoftmax& totals) {
-    const Sizes& sizes = args_.sizes;
     const float sums[2] = {totals.row_sum(0), totals.row_sum(1)};
-    // Of the four threads that share two rows, the first two write one each.
-    const bool lower = lane_index() % 2;
-    const int query = place.position + upper_row() + 8 * lower;
-    const float log2_sum =
-        (lower ? totals.shift[1] : totals.shift[0]) + __log2f(lower ? sums[1] : sums[0]);
-    const int64_t sequence = place.batch * sizes.heads + place.head;
-    store_if(lane_index() % 4 < 2 && query < sizes.length,
-             args_.log_sum_exp + sequence * sizes.length + query, log2_sum * (1 / kLog2E));
+    totals.store_log_sum_exp(args_.log_sum_exp, args_.sizes,
+                             {place.position + upper_row(), place.head, place.batch}, sums);
     store_rows(args_.out, {place.position + warp_ * kWarpRows, place.head, place.batch},
                shared_offset(shared_.out[warp_]), output_, __fdividef(1, sums[0]),
                __fdividef(1, sums[1]));
@@ -264,16 +227,17 @@ class Attender {
   const int warp_;
   RingCursor<1> q_cursor_;
   Cursor ring_, keys_, values_;
-  Tile tile_;
+  QueryTile tile_;
   int first_key_[2];
   RunningSoftmax softmax_;
-  Fragment queries_[kHeadSize / 16];
+  Fragment queries_[kKeySize / 16];
   float scores_[kTile / 2];
   uint32_t weights_[kTile / 4];
   float output_[kHeadSize / 2];
 };
 
-template <int kHeadSize>
+// kHeadSize is the size of V and the output, and kKeySize that of Q and K.
+template <int kHeadSize, int kKeySize>
 __global__ void __launch_bounds__(kThreads, 1)
     attention_forward_kernel(const __grid_constant__ Arguments args) {
   auto& shared = shared_storage<Storage<kHeadSize>>();
@@ -287,49 +251,38 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int warp = warp_uniform(threadIdx.x / 32);
   if (warp < 4) {
     shrink_registers<24>();
-    if (warp == 0 && elect_one()) load_tiles(args, shared);
+    if (warp == 0 && elect_one()) load_tiles<kHeadSize, kKeySize>(args, shared);
   } else {
     grow_registers<240>();
-    Attender<kHeadSize>(args, shared, warp - 4).run();
+    Attender<kHeadSize, kKeySize>(args, shared, warp - 4).run();
   }
 }
 
-int section_heads(const AttentionShape& shape) {
-  const int64_t budget = 12 * kMiB;
-  const int64_t kv_heads = shape.batch * shape.kv_heads;
-  const int64_t sections = ceil_div(kv_heads * shape.length * shape.head_size * 4, budget);
-  return ceil_div(kv_heads, sections) * (shape.heads / shape.kv_heads);
-}
-
-template <int kHeadSize>
+template <int kHeadSize, int kKeySize>
 void launch(const Arguments& args, cudaStream_t stream) {
-  launch_persistent<Storage<kHeadSize>>(attention_forward_kernel<kHeadSize>,
-                                        std::min(args.tiles, multiprocessor_count()), kThreads,
-                                        args, stream, "hopper attention forward");
+  launch_persistent<Storage<kHeadSize>>(attention_forward_kernel<kHeadSize, kKeySize>,
+                                        args.order.blocks(), kThreads, args, stream,
+                                        "hopper attention forward");
 }
 
 }  // namespace
 
 void attention_forward(const AttentionForward& pass, cudaStream_t stream) {
-  static std::atomic<unsigned> launches = 0;
   const AttentionShape& shape = pass.shape;
-  const Sizes sizes = sizes_of(shape);
-  const int tiles_per_head = ceil_div(shape.length, kTile);
+  if (is_wide(shape.head_size)) return wide_attention_forward(pass, stream);
   const Arguments args = {
-      .q = make_head_map(pass.q, shape, shape.heads, kTile),
-      .k = make_head_map(pass.k, shape, shape.kv_heads, kTile),
-      .v = make_head_map(pass.v, shape, shape.kv_heads, kTile),
-      .out = make_head_map(pass.out, shape, shape.heads, kWarpRows),
-      .sizes = sizes,
+      .q = make_key_map(pass.q, shape, shape.heads, kTile),
+      .k = make_key_map(pass.k, shape, shape.kv_heads, kTile),
+      .v = make_value_map(pass.v, shape, shape.kv_heads, kTile),
+      .out = make_value_map(pass.out, shape, shape.heads, kWarpRows),
+      .sizes = sizes_of(shape),
       .scale = pass.scale * kLog2E,
       .log_sum_exp = pass.log_sum_exp,
       .document_start = pass.document_start,
-      .tiles = sizes.batch * sizes.heads * tiles_per_head,
-      .tiles_per_head = tiles_per_head,
-      .section_heads = section_heads(shape),
-      .counter = static_cast<int>(launches++ % kCounters),
+      .order = query_tile_order(shape),
   };
-  with_kernel_size(shape, [&]<int kHeadSize>() { launch<kHeadSize>(args, stream); });
+  with_kernel_sizes(
+      shape, [&]<int kHeadSize, int kKeySize>() { launch<kHeadSize, kKeySize>(args, stream); });
 }
 
 }  // namespace stoker::kernels::hopper

@@ -61,6 +61,18 @@ struct RunningSoftmax {
     return pair + __shfl_xor_sync(0xffffffff, pair, 2);
   }
 
+  // Takes both rows' row_sum. Of the four threads that share two rows, the first two write one
+  // each.
+  __device__ __forceinline__ void store_log_sum_exp(float* all, const Sizes& sizes, Place upper,
+                                                    const float (&sums)[2]) const {
+    const bool lower = lane_index() % 2;
+    const int query = upper.position + 8 * lower;
+    const float log2_sum = (lower ? shift[1] : shift[0]) + __log2f(lower ? sums[1] : sums[0]);
+    const int64_t sequence = upper.batch * sizes.heads + upper.head;
+    store_if(lane_index() % 4 < 2 && query < sizes.length, all + sequence * sizes.length + query,
+             log2_sum * (1 / kLog2E));
+  }
+
  private:
   template <int kCount>
   static __device__ __forceinline__ float row_maximum(const float (&scores)[kCount], int row) {

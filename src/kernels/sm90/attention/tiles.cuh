@@ -8,7 +8,7 @@
 #include "kernels/sm90/attention/layout.h"
 
 // What both passes do with tiles. In shared memory, a tile of bf16 rows is a series of swizzled
-// panels (see ptx/wgmma.cuh): channels 0 to 63 of every row, then channels 64 to 127.
+// panels (see ptx/wgmma.cuh): channels 0 to 63 of every row, then channels 64 to 127, and so on.
 namespace stoker::kernels::hopper {
 
 using namespace ptx;
