@@ -90,7 +90,7 @@ int run(const Options& options) {
 
 void add_bench_attention(Command bench) {
   const auto options = std::make_shared<Options>();
-  Command command = bench.subcommand("attention", "Time each attention kernel on six shapes");
+  Command command = bench.subcommand("attention", "Time each attention kernel on eight shapes");
   command.option("--kernel", options->kernel, "Only this one: hopper, cudnn or portable");
   command.option("--shape", options->bench.shape, "Only this one, such as gpt2 or gqa-window");
   command.option("--seconds", options->bench.seconds, "How long to time each pass (0.3)");

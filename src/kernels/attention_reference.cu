@@ -23,6 +23,7 @@ constexpr double kLogSumExpTolerance = 2e-3;
 // Contiguous (batch, head, position[, channel]) arrays.
 struct Results {
   float *out, *d_q, *d_k, *d_v, *log_sum_exp, *mean_d_probability;
+  int64_t key_size;  // the channels of d_q and d_k
   bool rounded;
 
   __device__ float stored(float value) const {
@@ -96,14 +97,14 @@ __global__ void query_kernel(AttentionBackward b, Results r) {
   const int64_t row = warp_index();
   const Place at = place_of(row, s.heads, s.length);
   if (at.batch >= s.batch) return;
-  const Vector q(f.q, at, s.head_size);
+  const Vector q(f.q, at, r.key_size);
   const Vector d_out(b.d_out, at, s.head_size);
   const Place first = {at.batch, at.head / (s.heads / s.kv_heads), earliest_key(f, at)};
 
   float largest = -INFINITY;
   float total = 0;
   for (Place key = first; key.position <= at.position; ++key.position) {
-    const float score = r.stored(f.scale * q.dot({f.k, key, s.head_size}));
+    const float score = r.stored(f.scale * q.dot({f.k, key, r.key_size}));
     const float next = fmaxf(largest, score);
     total = total * expf(largest - next) + expf(score - next);
     largest = next;
@@ -117,19 +118,19 @@ __global__ void query_kernel(AttentionBackward b, Results r) {
   float mean = 0;
   for (Place key = first; key.position <= at.position; ++key.position) {
     const Vector v(f.v, key, s.head_size);
-    const float p = probability({f.k, key, s.head_size});
+    const float p = probability({f.k, key, r.key_size});
     out.add(p, v);
     mean += p * r.stored(d_out.dot(v));
   }
 
   Vector d_q;
   for (Place key = first; key.position <= at.position; ++key.position) {
-    const Vector k(f.k, key, s.head_size);
+    const Vector k(f.k, key, r.key_size);
     const float d_p = r.stored(d_out.dot({f.v, key, s.head_size}));
     d_q.add(f.scale * r.stored(probability(k) * (d_p - mean)), k);
   }
   out.store(r, r.out, row, s.head_size);
-  d_q.store(r, r.d_q, row, s.head_size);
+  d_q.store(r, r.d_q, row, r.key_size);
   r.log_sum_exp[row] = log_sum_exp;
   r.mean_d_probability[row] = mean;
 }
@@ -140,7 +141,7 @@ __global__ void key_kernel(AttentionBackward b, Results r) {
   const int64_t row = warp_index();
   const Place at = place_of(row, s.kv_heads, s.length);
   if (at.batch >= s.batch) return;
-  const Vector k(f.k, at, s.head_size);
+  const Vector k(f.k, at, r.key_size);
   const Vector v(f.v, at, s.head_size);
   const int64_t group = s.heads / s.kv_heads;
 
@@ -150,7 +151,7 @@ __global__ void key_kernel(AttentionBackward b, Results r) {
     for (Place query = {at.batch, head, at.position};
          query.position < s.length && earliest_key(f, query) <= at.position; ++query.position) {
       const int64_t query_row = (at.batch * s.heads + head) * s.length + query.position;
-      const Vector q(f.q, query, s.head_size);
+      const Vector q(f.q, query, r.key_size);
       const Vector d_out(b.d_out, query, s.head_size);
       const float p = r.stored(expf(r.stored(f.scale * q.dot(k)) - r.log_sum_exp[query_row]));
       const float d_p = r.stored(d_out.dot(v));
@@ -158,7 +159,7 @@ __global__ void key_kernel(AttentionBackward b, Results r) {
       d_k.add(f.scale * r.stored(p * (d_p - r.mean_d_probability[query_row])), q);
     }
   }
-  d_k.store(r, r.d_k, row, s.head_size);
+  d_k.store(r, r.d_k, row, r.key_size);
   d_v.store(r, r.d_v, row, s.head_size);
 }
 
@@ -206,16 +207,17 @@ class Judge {
         shape_(results.forward.shape),
         query_rows_(shape_.batch * shape_.heads * shape_.length),
         key_rows_(shape_.batch * shape_.kv_heads * shape_.length),
-        floats_(2 * (query_rows_ + key_rows_) * shape_.head_size + 2 * query_rows_),
+        floats_((query_rows_ + key_rows_) * (shape_.query_size() + shape_.head_size) +
+                2 * query_rows_),
         memory_(2 * floats_ * int64_t{sizeof(float)} + int64_t{sizeof(Errors)}) {}
 
   AttentionVerdict verdict() {
     const Results truth = compute(false);
     const Results plain = compute(true);
-    weigh("out", results_.forward.out, shape_.heads, truth.out, plain.out);
-    weigh("d_q", results_.d_q, shape_.heads, truth.d_q, plain.d_q);
-    weigh("d_k", results_.d_k, shape_.kv_heads, truth.d_k, plain.d_k);
-    weigh("d_v", results_.d_v, shape_.kv_heads, truth.d_v, plain.d_v);
+    weigh("out", results_.forward.out, shape_.heads, shape_.head_size, truth.out, plain.out);
+    weigh("d_q", results_.d_q, shape_.heads, truth.key_size, truth.d_q, plain.d_q);
+    weigh("d_k", results_.d_k, shape_.kv_heads, truth.key_size, truth.d_k, plain.d_k);
+    weigh("d_v", results_.d_v, shape_.kv_heads, shape_.head_size, truth.d_v, plain.d_v);
     require("log_sum_exp",
             {results_.forward.log_sum_exp, {}, shape_.heads, shape_.length, 1, query_rows_},
             truth.log_sum_exp, kLogSumExpTolerance, kLogSumExpTolerance);
@@ -224,10 +226,12 @@ class Judge {
 
  private:
   Results compute(bool rounded) const {
-    Results r{.out = memory_.as<float>() + (rounded ? floats_ : 0), .rounded = rounded};
+    Results r{.out = memory_.as<float>() + (rounded ? floats_ : 0),
+              .key_size = shape_.query_size(),
+              .rounded = rounded};
     r.d_q = r.out + query_rows_ * shape_.head_size;
-    r.d_k = r.d_q + query_rows_ * shape_.head_size;
-    r.d_v = r.d_k + key_rows_ * shape_.head_size;
+    r.d_k = r.d_q + query_rows_ * r.key_size;
+    r.d_v = r.d_k + key_rows_ * r.key_size;
     r.log_sum_exp = r.d_v + key_rows_ * shape_.head_size;
     r.mean_d_probability = r.log_sum_exp + query_rows_;
     query_kernel<<<ceil_div(query_rows_ * kLanes, kThreads), kThreads>>>(results_, r);
@@ -251,10 +255,10 @@ class Judge {
     return std::sqrt(errors.sum_of_squares / static_cast<double>(candidate.size));
   }
 
-  void weigh(const char* name, const HeadTensor& tensor, int64_t heads, const float* truth,
-             const float* plain) {
-    const int64_t size = shape_.batch * heads * shape_.length * shape_.head_size;
-    Candidate candidate = {plain, tensor, heads, shape_.length, shape_.head_size, size};
+  void weigh(const char* name, const HeadTensor& tensor, int64_t heads, int64_t channels,
+             const float* truth, const float* plain) {
+    const int64_t size = shape_.batch * heads * shape_.length * channels;
+    Candidate candidate = {plain, tensor, heads, shape_.length, channels, size};
     const Errors usual = measure(candidate, truth, INFINITY);
     candidate.values = nullptr;
     require(name, candidate, truth, 2 * usual.largest() + kErrorFloor,

@@ -1,10 +1,11 @@
 // Every attention kernel in the build meets the same tests.
-//   one kernel:          --gtest_filter='*/hopper'
+//   one kernel:          --gtest_filter='*/hopper*'
 //   compute-sanitizer:   --gtest_filter='*Small*'
 #include <fmt/core.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <ostream>
 #include <vector>
 
 #include "core/arithmetic.h"
@@ -20,13 +21,28 @@ namespace {
 constexpr int64_t kNoWindow = int64_t{1} << 40;
 
 std::string describe(const AttentionShape& s, const AttentionProblemOptions& options) {
-  return fmt::format("batch {} length {} heads {}/{} size {} window {} documents {}{}{}", s.batch,
-                     s.length, s.heads, s.kv_heads, s.head_size, s.window,
+  return fmt::format("batch {} length {} heads {}/{} size {}/{} window {} documents {}{}{}",
+                     s.batch, s.length, s.heads, s.kv_heads, s.query_size(), s.head_size, s.window,
                      options.mean_document_length, options.deterministic ? " deterministic" : "",
                      options.packed ? "" : " head-major");
 }
 
-class Attention : public testing::TestWithParam<const AttentionKernel*> {
+struct HeadSizes {
+  int64_t values = 0;
+  int64_t keys = 0;  // where they are narrower
+};
+
+// A kernel, and a family of the head sizes that it takes.
+struct Subject {
+  const char* name;
+  const AttentionKernel* kernel;
+  std::vector<HeadSizes> usual_sizes;  // the costly tests take only these, or the last of them
+  std::vector<HeadSizes> other_sizes;
+};
+
+void PrintTo(const Subject& subject, std::ostream* out) { *out << subject.name; }
+
+class Attention : public testing::TestWithParam<Subject> {
  protected:
   void SetUp() override {
     int major = 0;
@@ -36,12 +52,14 @@ class Attention : public testing::TestWithParam<const AttentionKernel*> {
     if (major < 8 || (is("hopper") && major != 9)) GTEST_SKIP() << "not for this card";
   }
 
-  static const AttentionKernel& kernel() { return *GetParam(); }
+  static const AttentionKernel& kernel() { return *GetParam().kernel; }
   static bool is(std::string_view name) { return kernel().name == name; }
+  static const std::vector<HeadSizes>& usual_sizes() { return GetParam().usual_sizes; }
 
-  static std::vector<int64_t> head_sizes() {
-    if (is("portable")) return {32, 64, 80, 96, 128, 256};
-    return {24, 64, 80, 96, 120, 128};
+  static std::vector<HeadSizes> all_sizes() {
+    std::vector<HeadSizes> sizes = usual_sizes();
+    sizes.insert(sizes.end(), GetParam().other_sizes.begin(), GetParam().other_sizes.end());
+    return sizes;
   }
 
   static void expect_right(const AttentionShape& shape,
@@ -59,47 +77,49 @@ class Attention : public testing::TestWithParam<const AttentionKernel*> {
 };
 
 TEST_P(Attention, SmallShapesAreRight) {
-  for (const int64_t size : head_sizes()) {
-    expect_right({1, 128, 1, 1, size, kNoWindow});
-    expect_right({2, 331, 2, 1, size, 150});
-    expect_right({1, 267, 2, 2, size, kNoWindow},
+  for (const auto& [size, key_size] : all_sizes()) {
+    expect_right({1, 128, 1, 1, size, kNoWindow, key_size});
+    expect_right({2, 331, 2, 1, size, 150, key_size});
+    expect_right({1, 267, 2, 2, size, kNoWindow, key_size},
                  {.deterministic = true, .mean_document_length = 90});
   }
 }
 
 TEST_P(Attention, AnyLengthIsRight) {
-  for (const int64_t size : head_sizes()) {
+  for (const auto& [size, key_size] : all_sizes()) {
     for (const int64_t length : {1, 2, 63, 64, 65, 127, 129, 192, 257, 704, 1025}) {
-      expect_right({3, length, 3, 3, size, length});
+      expect_right({3, length, 3, 3, size, length, key_size});
     }
   }
 }
 
 TEST_P(Attention, AnyWindowIsRightWithGroupedHeads) {
-  for (const int64_t size : head_sizes()) {
+  for (const auto& [size, key_size] : all_sizes()) {
     for (const int64_t window : {0, 1, 17, 63, 64, 127, 128, 129, 300, 598, 599, 5000}) {
-      expect_right({2, 600, 6, 2, size, window});
+      expect_right({2, 600, 6, 2, size, window, key_size});
     }
   }
 }
 
 TEST_P(Attention, DocumentsDoNotSeeEachOther) {
-  for (const int64_t size : head_sizes()) {
+  for (const auto& [size, key_size] : all_sizes()) {
     for (const int64_t mean_length : {1, 5, 100, 600}) {
-      expect_right({3, 901, 4, 2, size, kNoWindow}, {.mean_document_length = mean_length});
-      expect_right({3, 901, 4, 2, size, 200}, {.mean_document_length = mean_length});
+      expect_right({3, 901, 4, 2, size, kNoWindow, key_size},
+                   {.mean_document_length = mean_length});
+      expect_right({3, 901, 4, 2, size, 200, key_size}, {.mean_document_length = mean_length});
     }
   }
 }
 
 TEST_P(Attention, RandomShapesAreRight) {
   Random random(7, "attention shapes");
-  const std::vector<int64_t> sizes = head_sizes();
+  const std::vector<HeadSizes> sizes = all_sizes();
   for (uint64_t round = 0; round < 40; ++round) {
     const int64_t kv_heads = 1 + random.below(4);
     const int64_t length = 1 + random.below(1500);
-    expect_right({1 + random.below(5), length, kv_heads * (1 + random.below(5)), kv_heads,
-                  sizes[round % sizes.size()], random.below(2 * length)},
+    const auto [size, key_size] = sizes[round % sizes.size()];
+    expect_right({1 + random.below(5), length, kv_heads * (1 + random.below(5)), kv_heads, size,
+                  random.below(2 * length), key_size},
                  {.deterministic = random.below(2) == 0,
                   .mean_document_length = random.below(3) == 0 ? 1 + random.below(length) : 0,
                   .packed = random.below(2) == 0,
@@ -108,17 +128,17 @@ TEST_P(Attention, RandomShapesAreRight) {
 }
 
 TEST_P(Attention, MoreTilesThanMultiprocessorsAreRight) {
-  for (const int64_t size : {64, 128}) {
-    expect_right({9, 2048, 4, 4, size, 1024});
-    expect_right({5, 2048, 6, 3, size, kNoWindow}, {.deterministic = true});
-    expect_right({70000, 3, 1, 1, size, kNoWindow});
+  for (const auto& [size, key_size] : usual_sizes()) {
+    expect_right({9, 2048, 4, 4, size, 1024, key_size});
+    expect_right({5, 2048, 6, 3, size, kNoWindow, key_size}, {.deterministic = true});
+    expect_right({70000, 3, 1, 1, size, kNoWindow, key_size});
   }
 }
 
 TEST_P(Attention, VeryNegativeScoresGiveFiniteGradients) {
-  for (const int64_t size : head_sizes()) {
+  for (const auto& [size, key_size] : all_sizes()) {
     for (const int64_t length : {1, 63, 65, 192, 704}) {
-      const AttentionShape shape = {2, length, 4, 2, size, kNoWindow};
+      const AttentionShape shape = {2, length, 4, 2, size, kNoWindow, key_size};
       SCOPED_TRACE(describe(shape, {}));
       const AttentionProblem problem(kernel(), shape);
       problem.redraw_with_scores_near(-120);
@@ -129,9 +149,9 @@ TEST_P(Attention, VeryNegativeScoresGiveFiniteGradients) {
 }
 
 TEST_P(Attention, TheFutureChangesNoBitOfThePast) {
-  for (const int64_t size : head_sizes()) {
+  for (const auto& [size, key_size] : all_sizes()) {
     for (const int64_t edge : {1, 64, 128, 200, 256}) {
-      const AttentionProblem problem(kernel(), {1, 400, 2, 1, size, kNoWindow});
+      const AttentionProblem problem(kernel(), {1, 400, 2, 1, size, kNoWindow, key_size});
       problem.forward();
       const std::vector<uint16_t> before = problem.output_bits();
       problem.redraw_from(edge, 99);
@@ -143,10 +163,11 @@ TEST_P(Attention, TheFutureChangesNoBitOfThePast) {
 }
 
 TEST_P(Attention, DeterministicBackwardRepeatsEveryBit) {
-  for (const int64_t size : head_sizes()) {
+  for (const auto& [size, key_size] : all_sizes()) {
     // The second has so many sequences that hopper's sums of dQ each serve several.
-    for (const AttentionShape& shape : {AttentionShape{3, 1500, 4, 2, size, 1100},
-                                        AttentionShape{200, 260, 2, 1, size, kNoWindow}}) {
+    for (const AttentionShape& shape :
+         {AttentionShape{3, 1500, 4, 2, size, 1100, key_size},
+          AttentionShape{200, 260, 2, 1, size, kNoWindow, key_size}}) {
       SCOPED_TRACE(describe(shape, {.deterministic = true}));
       const AttentionProblem problem(kernel(), shape, {.deterministic = true});
       problem.run();
@@ -161,7 +182,8 @@ TEST_P(Attention, DeterministicBackwardRepeatsEveryBit) {
 }
 
 TEST_P(Attention, AUsedWorkspaceDoesNoHarm) {
-  const AttentionProblem problem(kernel(), {2, 700, 4, 2, 128, 300});
+  const auto [size, key_size] = usual_sizes().back();
+  const AttentionProblem problem(kernel(), {2, 700, 4, 2, size, 300, key_size});
   problem.run();
   problem.redraw_from(0, 5);
   problem.run();
@@ -169,14 +191,17 @@ TEST_P(Attention, AUsedWorkspaceDoesNoHarm) {
 }
 
 TEST_P(Attention, MemoryIsLinearInTheLength) {
+  const auto [size, key_size] = usual_sizes().back();
   for (const bool deterministic : {false, true}) {
-    EXPECT_LE(kernel().workspace_bytes({1, 16384, 8, 2, 128, kNoWindow}, deterministic),
-              4 * kernel().workspace_bytes({1, 4096, 8, 2, 128, kNoWindow}, deterministic));
+    EXPECT_LE(
+        kernel().workspace_bytes({1, 16384, 8, 2, size, kNoWindow, key_size}, deterministic),
+        4 * kernel().workspace_bytes({1, 4096, 8, 2, size, kNoWindow, key_size}, deterministic));
   }
 }
 
 TEST_P(Attention, OffsetsPast2To31AreRight) {
-  const AttentionShape shape = {8200, 256, 8, 1, 128, kNoWindow};
+  const auto [size, key_size] = usual_sizes().back();
+  const AttentionShape shape = {8200, 256, 1024 / size, 1, size, kNoWindow, key_size};
   ASSERT_GT((shape.batch - 1) * shape.length * shape.heads * shape.head_size, int64_t{1} << 31);
   size_t free = 0;
   size_t total = 0;
@@ -196,7 +221,8 @@ TEST_P(Attention, OffsetsPast2To31AreRight) {
 }
 
 TEST_P(Attention, TheJudgeNoticesAWindowThatIsOffByOne) {
-  const AttentionProblem problem(kernel(), {1, 300, 2, 2, 64, 128});
+  const auto [size, key_size] = usual_sizes().front();
+  const AttentionProblem problem(kernel(), {1, 300, 2, 2, size, 128, key_size});
   problem.run();
   for (const int64_t window : {127, 129}) {
     AttentionBackward claimed = problem.arguments();
@@ -209,17 +235,32 @@ TEST_P(Attention, TheJudgeNoticesAWindowThatIsOffByOne) {
 }
 
 // cuDNN compiles a plan for each shape, which takes about a second, so it meets a shorter list.
-std::vector<const AttentionKernel*> own_kernels() {
-  std::vector<const AttentionKernel*> kernels = attention_kernels();
-  std::erase(kernels, find_attention_kernel("cudnn"));
-  return kernels;
+std::vector<Subject> own_kernels() {
+  std::vector<Subject> subjects = {
+      {"portable", &portable_attention(), {{64}, {128}}, {{32}, {80}, {96}, {256}}}};
+  if (const AttentionKernel* hopper = find_attention_kernel("hopper")) {
+    subjects.push_back({"hopper", hopper, {{64}, {128}}, {{24}, {80}, {96}, {120}}});
+    subjects.push_back({"hopper_narrow_keys",
+                        hopper,
+                        {{128, 96}, {128, 64}},
+                        {{64, 24}, {72, 40}, {96, 80}, {120, 72}, {128, 104}}});
+    subjects.push_back(
+        {"hopper_wide", hopper, {{192}, {256}}, {{136}, {200}, {160, 96}, {256, 56}}});
+  }
+  return subjects;
 }
 
-std::string kernel_name(const testing::TestParamInfo<const AttentionKernel*>& info) {
-  return info.param->name;
+std::vector<Subject> all_kernels() {
+  std::vector<Subject> subjects;
+  for (const AttentionKernel* kernel : attention_kernels()) {
+    subjects.push_back({kernel->name, kernel, {}, {}});
+  }
+  return subjects;
 }
 
-INSTANTIATE_TEST_SUITE_P(Kernels, Attention, testing::ValuesIn(own_kernels()), kernel_name);
+std::string subject_name(const testing::TestParamInfo<Subject>& info) { return info.param.name; }
+
+INSTANTIATE_TEST_SUITE_P(Kernels, Attention, testing::ValuesIn(own_kernels()), subject_name);
 
 class AnyAttention : public Attention {};
 
@@ -240,8 +281,7 @@ TEST_P(AnyAttention, FullSizeGqaWindowIsRightInUnder8GiB) {
   EXPECT_LT(problem.device_bytes() + verdict.reference_bytes, 8 * kGiB);
 }
 
-INSTANTIATE_TEST_SUITE_P(Kernels, AnyAttention, testing::ValuesIn(attention_kernels()),
-                         kernel_name);
+INSTANTIATE_TEST_SUITE_P(Kernels, AnyAttention, testing::ValuesIn(all_kernels()), subject_name);
 
 }  // namespace
 }  // namespace stoker::kernels

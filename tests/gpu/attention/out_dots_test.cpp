@@ -38,8 +38,11 @@ TEST(GivenDots, StandInForTheResult) {
   int major = 0;
   cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0);
   if (hopper == nullptr || major != 9) GTEST_SKIP() << "needs a Hopper card and a build for it";
-  for (const AttentionShape& shape :
-       {AttentionShape{2, 1, 1, 1, 128, 1}, {3, 331, 4, 2, 128, 150}, {3, 331, 5, 5, 64, 331}}) {
+  for (const AttentionShape& shape : {AttentionShape{2, 1, 1, 1, 128, 1},
+                                      {3, 331, 4, 2, 128, 150},
+                                      {3, 331, 5, 5, 64, 331},
+                                      {3, 331, 4, 2, 128, 150, 64},
+                                      {3, 331, 4, 2, 256, 150}}) {
     const AttentionProblem problem(*hopper, shape);
     problem.run();
     AttentionBackward pass = problem.arguments();
