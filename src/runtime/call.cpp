@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/heads.h"
 #include "runtime/fp8_scaling.h"
 
 namespace stoker {
@@ -29,8 +30,7 @@ KernelRequest kernels_for(const Outline& outline, int64_t length, bool determini
   for (ir::Id id = 0; id < graph.size(); ++id) {
     const ir::Node& node = graph[id];
     if (!live[id] || node.op != ir::Op::attention) continue;
-    request.heads = {node.shape.cols / node.a, graph[node.in[1]].shape.cols / node.a, node.a,
-                     length};
+    request.heads = head_layout(graph, node, length);
     request.window = std::min(request.window, node.b);
     request.document_mask |= node.in.size() > 3;
   }

@@ -42,6 +42,7 @@ void bench_attention(const std::string& kernel, const AttentionBenchOptions& opt
   require_known_shape(options.shape);
   for (const auto& [name, shape] : kernels::kAttentionWorkloads) {
     if (!options.shape.empty() && options.shape != name) continue;
+    if (options.shape.empty() && kernel_on_gpu(options.gpu, kernel).unsupported(shape)) continue;
     AttentionBenchRow row = {.shape = name};
     try {
       const kernels::AttentionTimes times =
