@@ -88,7 +88,9 @@ TEST_P(Attention, SmallShapesAreRight) {
 TEST_P(Attention, AnyLengthIsRight) {
   for (const auto& [size, key_size] : all_sizes()) {
     for (const int64_t length : {1, 2, 63, 64, 65, 127, 129, 192, 257, 704, 1025}) {
-      expect_right({3, length, 3, 3, size, length, key_size});
+      // The largest error of a few rows would be a poor guide to what rounding can do.
+      const int64_t batch = std::max<int64_t>(3, 189 / length);
+      expect_right({batch, length, 3, 3, size, length, key_size});
     }
   }
 }
