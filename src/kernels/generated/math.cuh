@@ -138,7 +138,7 @@ __device__ __forceinline__ void settle(float& part) { part = __shfl_xor_sync(kAl
 // The whole warp calls this. Magnitudes order as their bits do.
 __device__ __forceinline__ void raise_amax(Fp8Scale* scale, float magnitude) {
   const uint32_t bits = __reduce_max_sync(kAllLanes, __float_as_uint(magnitude));
-  if ((threadIdx.x + threadIdx.y * blockDim.x) % 32 == 0) {
+  if (ptx::fresh_lane_index() == 0) {
     atomicMax(reinterpret_cast<uint32_t*>(&scale->amax), bits);
   }
 }

@@ -118,7 +118,8 @@ TEST_P(HeadSizes, AreRight) {
 INSTANTIATE_TEST_SUITE_P(
     Kernels, HeadSizes,
     ::testing::Combine(::testing::Values(std::pair{12, 64}, std::pair{40, 96}, std::pair{64, 128},
-                                         std::pair{64, 256}, std::pair{256, 256}),
+                                         std::pair{64, 256}, std::pair{256, 256}, std::pair{32, 32},
+                                         std::pair{64, 64}, std::pair{96, 96}),
                        kPaths),
     [](const auto& info) {
       const auto sizes = std::get<0>(info.param);

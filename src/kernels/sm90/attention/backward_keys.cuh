@@ -76,11 +76,10 @@ class KeyGradients {
   // An ending starts its loads, and only then asks for its rows.
   __device__ __forceinline__ void finish_with_ending(Place at) {
     const uint32_t staging = shared_offset(staging_memory());
-    const StagedRows staged = {staging_memory(), staging_memory() + kWarpPanelBytes};
-    const LaneRows rows(args_.plan.sizes, at);
+    const StagedRows staged = {staging_memory(), kWarpPanelBytes};
     if constexpr (Ending::kTakesKeys) {
-      const unsigned char* keys = keys_ + warp_ * kWarpPanelBytes;
-      Ending::keys(args_.body, rows, StagedRows{keys, keys + kKeyTile * kPanelRowBytes}, [&] {
+      const StagedRows keys = {keys_ + warp_ * kWarpPanelBytes, kKeyTile * kPanelRowBytes};
+      Ending::keys(args_.body, {args_.plan.sizes, at}, keys, [&] {
         wait_for_other_warps();
         stage_results(staging, d_k_, args_.scale, args_.scale);
         return staged;
@@ -90,7 +89,7 @@ class KeyGradients {
       store_rows(args_.d_k, at, staging, d_k_, args_.scale, args_.scale);
     }
     if constexpr (Ending::kTakesValues) {
-      Ending::values(args_.body, rows, staged, [&] {
+      Ending::values(args_.body, {args_.plan.sizes, at}, staged, [&] {
         stage_results(staging, d_v_, 1, 1);
         return staged;
       });

@@ -44,11 +44,21 @@ __device__ __forceinline__ void stage_query_gradient(float (&d_q)[32], float4* b
   stage_rows<kWarpRows>(shared_offset(buffer), packed);
 }
 
-// Takes a warp's finished rows of both halves on through the ending, and gives up the
-// buffers. The rows fit in the second, so the next step's sum can come into the first meanwhile.
+// Takes a warp's finished rows through the ending, and gives up the buffer that holds them.
 template <typename Ending>
-__device__ __forceinline__ void finish_queries(const BackwardArguments& args,
-                                               BackwardStorage<128>& shared, int warp, Place at) {
+__device__ __forceinline__ void end_queries(const BackwardArguments& args, StagedRows staged,
+                                            const Handover& buffer, Place at) {
+  __syncwarp();
+  if (at.position < args.plan.sizes.length) {
+    Ending::queries(args.body, {args.plan.sizes, at}, staged, [&] { return staged; });
+  }
+  warp_arrive(buffer.full());
+}
+
+// Where the halves split the channels, a warp's finished rows of both fit in the second buffer.
+// They move there, so that the next step's sum can come into the first meanwhile.
+template <typename Storage>
+__device__ __forceinline__ StagedRows join_halves(Storage& shared, int warp) {
   constexpr int kPanelItems = kWarpPanelBytes / sizeof(float4);
   float4* rows = shared.d_q[1][warp];
   const uint32_t lane = fresh_lane_index();
@@ -59,13 +69,7 @@ __device__ __forceinline__ void finish_queries(const BackwardArguments& args,
   }
   fence_async_shared();
   warp_arrive(shared.d_q_handover[0].full());
-
-  if (at.position < args.plan.sizes.length) {
-    const auto* second_panel = reinterpret_cast<const unsigned char*>(rows);
-    const StagedRows staged = {second_panel + kWarpPanelBytes, second_panel};
-    Ending::queries(args.body, LaneRows(args.plan.sizes, at), staged, [&] { return staged; });
-  }
-  warp_arrive(shared.d_q_handover[1].full());
+  return {reinterpret_cast<const unsigned char*>(rows + kPanelItems), -kWarpPanelBytes};
 }
 
 template <int kHeadSize, int kKeySize, typename Ending>
@@ -78,8 +82,12 @@ __device__ __forceinline__ void compute_query_gradients(const BackwardArguments&
   RingCursor<2> stage;
   shared.for_each_tile([&](const KeyTile& tile, uint32_t place) {
     const int key = warp_uniform(tile.key);
-    args.plan.for_each_step<kRows>(key, [&](int query, [[maybe_unused]] int head) {
+    args.plan.for_each_step<kRows>(key, [&](int query, int head) {
       const bool ends = Ending::kTakesQueries && Contribution(args.plan, key, query).last;
+      [[maybe_unused]] const auto place_of = [&](int row) -> Place {
+        return {query + row + warp * kWarpRows, tile.kv_head * args.plan.sizes.group + head,
+                tile.batch};
+      };
       stage.wait_full(shared.d_scores_handover);
 #pragma unroll 1
       for (int half = 0; half < kUsedHalves; ++half) {
@@ -102,14 +110,17 @@ __device__ __forceinline__ void compute_query_gradients(const BackwardArguments&
         // The carrier arrives at `empty` before every step, the first included.
         mbarrier_wait(shared.d_q_handover[half].empty(), stage.slot);
         stage_query_gradient(d_q, shared.d_q[half][warp], {args.plan, key, query}, args.scale);
-        if (!ends) warp_arrive(shared.d_q_handover[half].full());
-      }
-      if constexpr (Ending::kTakesQueries) {
-        if (ends) {
-          finish_queries<Ending>(
-              args, shared, warp,
-              {query + warp * kWarpRows, tile.kv_head * args.plan.sizes.group + head, tile.batch});
+        if (!ends) {
+          warp_arrive(shared.d_q_handover[half].full());
+        } else if constexpr (Ending::kTakesQueries && kHeadSize == 64) {
+          const StagedRows staged = {
+              reinterpret_cast<const unsigned char*>(shared.d_q[half][warp])};
+          end_queries<Ending>(args, staged, shared.d_q_handover[half], place_of(half * 64));
         }
+      }
+      if constexpr (Ending::kTakesQueries && kHeadSize > 64) {
+        if (ends)
+          end_queries<Ending>(args, join_halves(shared, warp), shared.d_q_handover[1], place_of(0));
       }
       stage.advance();
     });
