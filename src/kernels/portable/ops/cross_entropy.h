@@ -10,7 +10,7 @@ struct CrossEntropy {
   int64_t vocab = 0;
   float cap = 0;
   float gradient_scale = 0;
-  Fp8Output fp8;  // no transposed copy
+  Fp8Output fp8;  // e5m2, and no transposed copy
 };
 void cross_entropy(const CrossEntropy& op, cudaStream_t stream);
 

@@ -23,10 +23,6 @@ class Fp8Writer {
       : out_(out), inverse_scale_(out ? 1 / out.scale->scale : 0) {}
 
   // `at` is the pack's offset in the untransposed tensor.
-  __device__ void put(int64_t at, const Floats& x) {
-    if (out_) write_plain(at, x);
-  }
-
   __device__ void put(int64_t row, int64_t at, const Floats& x) {
     if (!out_) return;
     const uint2 bytes = write_plain(at, x);
