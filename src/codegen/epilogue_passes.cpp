@@ -41,13 +41,13 @@ class PassWriter : EpilogueText {
       text_.close();
     }
 
-    if (!spans_tiles()) text_.open("STOKER_EACH(block, kTileBlocks)");
+    if (!spans_tiles()) open_blocks();
     for (size_t pass = 0; pass < plan_.passes.size(); ++pass) {
       const int32_t stage = plan_.passes[pass].stage;
       if (pass == 0 || stage != plan_.passes[pass - 1].stage) write_narrow_steps(stage);
       write_pass(pass);
     }
-    if (!spans_tiles()) text_.close();
+    if (!spans_tiles()) close_blocks();
 
     text_.line("writer.flush();");
     for (const Sink& sink : body_.sinks) {
@@ -59,6 +59,28 @@ class PassWriter : EpilogueText {
   }
 
  private:
+  // A long epilogue overflows the instruction cache. Where nothing but the accumulators tells the
+  // blocks apart, they share their code, and the second's move into the place of the first's.
+  bool blocks_share_code() const {
+    constexpr size_t kMostShortSteps = 12;
+    return !has_sides() && !plan_.transposes && steps_of(StepKind::narrow).empty() &&
+           steps_of(StepKind::wide).size() > kMostShortSteps;
+  }
+
+  void open_blocks() {
+    if (!blocks_share_code()) return text_.open("STOKER_EACH(block, kTileBlocks)");
+    static_assert(kTileBlocks == 2);
+    text_.line("#pragma unroll 1");
+    text_.open("for (int done = 0; done < kTileBlocks; ++done, row += kPanelRows)");
+    text_.line("constexpr int block = 0;");
+  }
+
+  void close_blocks() {
+    if (blocks_share_code())
+      text_.line("STOKER_EACH(i, kTileColumns / 2) sums[0][i] = sums[1][i];");
+    text_.close();
+  }
+
   // Narrow steps take registers, so each waits until something needs it.
   void find_due_stages() {
     due_.assign(body_.steps.size(), plan_.passes.back().stage);

@@ -168,7 +168,8 @@ class BoxWriter {
     const uint32_t slot = acquire({&map, row, column});
 #pragma unroll
     for (int p = 0; p < kBoxPairs; ++p) {
-      asm volatile("st.shared.u16 [%0], %1;" ::"r"(fp8_pair_address(slot, p)), "r"(box.pairs[p])
+      asm volatile("st.shared.u16 [%0], %1;" ::"r"(fp8_pair_address(slot, p)),
+                   "h"(static_cast<uint16_t>(box.pairs[p]))
                    : "memory");
     }
   }
