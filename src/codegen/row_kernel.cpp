@@ -231,11 +231,12 @@ class RowKernel {
         "if (key[r] == earlier_key) Pack<DType::f32, {}>::of([&](int i) {{ return run[p][i]; "
         "}}).store(carried, column[p]);",
         layout_.values);
-    const std::string to = fmt::format("{} + int64_t(key[r]) * {} + column[p]",
-                                       code_.binding.pointer(sink.to, "float"), sink.to.pitch());
+    const std::string element = fmt::format("int64_t(key[r]) * {} + column[p]", sink.to.pitch());
+    const std::string to = code_.binding.pointer(sink.to, "float") + " + " + element;
     if (sink.overwrites) {
-      text_.line("else Pack<DType::f32, {}>::of([&](int i) {{ return run[p][i]; }}).store({}, 0);",
-                 layout_.values, to);
+      text_.line("else Pack<{}, {}>::of([&](int i) {{ return run[p][i]; }}).store({}, {});",
+                 name_in_source(sink.to.dtype), layout_.values, code_.binding.pointer(sink.to),
+                 element);
     } else if (writer_.moves_whole_packs({body_.cols}, sink.to)) {
       text_.line("else add_to<{}>({}, run[p]);", layout_.values, to);
     } else {

@@ -70,7 +70,7 @@ struct Sink {
   Value to;
   Fp8Values fp8;
   Value order, keys;        // for a scatter: the rows sorted by their index, and those indices
-  bool overwrites = false;  // a scatter sets the rows that it reaches
+  bool overwrites = false;  // a scatter sets the rows that it reaches, which may then be bf16
   Value index;              // for a store: the row to write for each of the body's rows
 };
 

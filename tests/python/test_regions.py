@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from region_models import Decoder
 from stoker import InputError
-from stoker.region import TOKENS, Graph, Region
+from stoker.region import DTYPES, TOKENS, Graph, Region
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu, id="gpu")]
@@ -202,6 +202,29 @@ def test_a_frozen_table_keeps_its_precision(device):
     table = 1000 * torch.rand(8, 64, device=device)
     (got,) = Region(g, [(rows, "f32")], tokens=16, length=8, device=device)(table)
     assert torch.equal(got, table.repeat(2, 1))
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize("cols", [64, 40])
+def test_a_tables_gradient_is_written_in_place(device, dtype, cols):
+    rows, tokens = 5000, 700
+    g = Graph()
+    ids, shares = g.input(TOKENS, 1, "int64"), g.input(TOKENS, 64, "f32")
+    table, weight = g.input(rows, cols, dtype, needs_gradient=True), g.input(64, cols, "f32")
+    loss = (table.gather(ids).matmul(weight) * shares).sum().total()
+    region = Region(g, [(loss, "f32")], tokens=tokens, length=tokens, device=device)
+    # Some rows are never read, and one by hundreds of tokens. Small integers are exact in bf16.
+    ids = (rows * torch.rand(tokens, device=device) ** 12).long()
+    shares, weight = (
+        torch.randint(2, size).float().to(device) for size in [(tokens, 64), (64, cols)]
+    )
+    table = torch.randn(rows, cols, device=device).to(DTYPES[dtype]).requires_grad_()
+    (got,) = torch.autograd.grad(3 * region(ids, shares, table, weight)[0].sum(), table)
+
+    want = torch.zeros(rows, cols, device=device).index_add(0, ids, 3 * shares @ weight)
+    torch.testing.assert_close(got.float(), want, atol=0, rtol=2**-7 if dtype == "bf16" else 1e-5)
+    converted = sum(k.bytes for k in region.kernels() if "gradients" in k.name)
+    assert converted == table.nbytes  # its clearing
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])

@@ -324,10 +324,15 @@ void Interpreter::finish(const Context& cpu) const {
         return add(to, partial[0] + first, count);
       }
       for (int64_t r = 0; r < partial.rows; ++r) {
-        float* row = to + bound.keys[r] * bound.to.pitch();
-        const bool begins = r == 0 || bound.keys[r] != bound.keys[r - 1];
-        if (begins && body_.sinks[index].overwrites) std::fill_n(row, count, 0.0F);
-        add(row, partial[bound.order[r]] + first, count);
+        const int64_t at = bound.keys[r] * bound.to.pitch();
+        float* part = partial[bound.order[r]] + first;
+        if (!body_.sinks[index].overwrites) {
+          add(to + at, part, count);
+        } else if (r + 1 < partial.rows && bound.keys[r + 1] == bound.keys[r]) {
+          add(partial[bound.order[r + 1]] + first, part, count);
+        } else {
+          write_elements(part, count, bound.to, at + first);
+        }
       }
     });
   }

@@ -61,6 +61,17 @@ void delay_weight_gradients(Graph& graph, size_t split) {
   }
 }
 
+// Gives the step that is `step` times one number in memory.
+int32_t append_product(Body& body, int32_t step, Value factor) {
+  const auto loaded = static_cast<int32_t>(body.steps.size());
+  body.steps.push_back(
+      {.op = ir::Op::input, .map = {body.cols, body.cols}, .integer = std::ssize(body.sources)});
+  body.sources.push_back({factor});
+  body.steps.push_back(
+      {ir::Op::mul, {step, loaded}, body.steps[step].map, body.steps[step].by_row});
+  return loaded + 1;
+}
+
 class Relocator {
  public:
   Relocator(Graph schedule, const CallLayout& layout, CallPlan& plan)
@@ -85,7 +96,7 @@ class Relocator {
         *value = moved(*value, node, node >= split);
       }
     }
-    const std::vector<Node> backward = backward_nodes(split);
+    const std::vector<Node> backward = backward_nodes(split, target);
     std::vector<Node> forward;
     append(forward, staged_, Phase::forward, "weights");
     forward.insert(forward.end(), graph_.nodes.begin(),
@@ -108,6 +119,7 @@ class Relocator {
     bool is_gradient = false;
     Value early;
     std::optional<Lifetime> late;
+    bool is_finished = false;  // by the kernel that computes it
   };
 
   Stretch& add_stretch(Value planned, const std::vector<int64_t>& inputs = {}) {
@@ -220,7 +232,32 @@ class Relocator {
     return end;
   }
 
+  // A large table's gradient is mostly zeros. If one scatter makes it, that writes the caller's
+  // tensor itself, which spares clearing and converting a sum in f32.
+  void scatter_in_place(Stretch& stretch, Value factor, const Target& target) {
+    const auto [first, last] = stretch.late.value_or(Lifetime{});
+    const Value table = input(stretch.inputs.front());
+    if (stretch.early || first != last || table.rows != stretch.home.rows ||
+        table.cols != stretch.home.cols)
+      return;
+    KernelOp kernel = graph_.nodes[first].op;
+    const auto is_sum = [&](const Value* value) { return value->buffer == stretch.home.buffer; };
+    if (std::ranges::count_if(operands_of(kernel).all(), is_sum) != 1) return;
+    for (Body* body : bodies_of(kernel)) {
+      const auto sink = std::ranges::find(body->sinks, stretch.home, &Sink::to);
+      if (sink == body->sinks.end() || sink->kind != Sink::Kind::scatter) continue;
+      if (factor) sink->step = append_product(*body, sink->step, factor);
+      sink->to = gradient(stretch.inputs.front());
+      sink->overwrites = true;
+      if (!target.can_fuse(kernel)) return;
+      stretch.home = sink->to;
+      stretch.is_finished = true;
+      graph_.nodes[first].op = kernel;
+    }
+  }
+
   void finish(const Stretch& stretch, Members& members) {
+    if (stretch.is_finished) return;
     const Value sum = stretch.late ? stretch.home : stretch.early;
     int64_t row = 0;
     for (const int64_t number : stretch.inputs) {
@@ -233,11 +270,13 @@ class Relocator {
     }
   }
 
-  std::vector<Node> backward_nodes(size_t split) {
+  std::vector<Node> backward_nodes(size_t split, const Target& target) {
+    const Value factor = layout_.factor ? temporary_like(layout_.factor) : Value{};
     // By the node that they come before.
     std::map<size_t, Members> starts, ends;
     std::vector<const Stretch*> late;
-    for (const auto& [key, stretch] : stretches_) {
+    for (auto& [key, stretch] : stretches_) {
+      if (stretch.late) scatter_in_place(stretch, factor, target);
       if (stretch.late) late.push_back(&stretch);
       if (stretch.is_gradient && !stretch.late) finish(stretch, ends[split]);
     }
@@ -258,9 +297,7 @@ class Relocator {
     }
 
     std::vector<Node> nodes;
-    Value factor;
-    if (layout_.factor) {
-      factor = temporary_like(layout_.factor);
+    if (factor) {
       append(nodes, {{moved(layout_.cotangent), factor}}, Phase::backward, "cotangent",
              moved(layout_.factor));
     }

@@ -28,7 +28,13 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int i = 0; i < kPack; ++i) {
     if (threadIdx.y > 0 || column(i) >= table.cols) break;
-    atomicAdd(table.as<float>() + key * table.pitch() + column(i), total[i]);
+    const int64_t at = key * table.pitch() + column(i);
+    if (table.dtype == DType::f32) {
+      atomicAdd(table.as<float>() + at, total[i]);
+    } else {
+      __nv_bfloat16& sum = table.as<__nv_bfloat16>()[at];
+      sum = __bfloat162float(sum) + total[i];
+    }
   }
 }
 
