@@ -56,7 +56,10 @@ struct Attention {
   // Optional, for sampling on the CPU: a row of keys and values for each position so far. The
   // operands are one sequence, which continues those and is appended as the last rows.
   Value cache;
-  Operands operands() { return {{&q, &k, &v, &first_keys}, {&out, &log_sum_exp}, {&cache}}; }
+  Fp8Values fp8;  // optional: a plain copy of `out` in e4m3
+  Operands operands() {
+    return Operands{{&q, &k, &v, &first_keys}, {&out, &log_sum_exp}, {&cache}}.with(fp8);
+  }
 };
 
 struct AttentionBackward {

@@ -25,6 +25,9 @@ struct AttentionForward {
   float* log_sum_exp = nullptr;  // (batch, heads, length), natural log of the scaled scores
   // Optional (batch, length): where each position's document starts. Earlier keys are hidden.
   const int32_t* document_start = nullptr;
+  // Only where the kernel `casts_out`, and optional: a plain e4m3 copy of out, a row for each
+  // token.
+  Fp8Output fp8;
 };
 
 struct AttentionBackward {

@@ -210,6 +210,7 @@ void run(Context& cpu, const op::Attention& op) {
     attend(scores, scores.begin_block(head / op.heads.heads, head % op.heads.heads, first));
   });
   put_in_place(cpu, out, op.out);
+  if (op.fp8) quantize(cpu, widen(cpu, op.out), op.fp8);
 }
 
 // A task is one KV head of one sequence, so that no two add to the same gradient.

@@ -24,7 +24,8 @@ kernels::AttentionForward arguments_of(const op::Attention& op, const Bindings& 
           .v = heads_of(op.v, at, heads.length, heads.head_size),
           .out = heads_of(op.out, at, heads.length, heads.head_size),
           .log_sum_exp = at(op.log_sum_exp).as<float>(),
-          .document_start = at(op.first_keys).as<int32_t>()};
+          .document_start = at(op.first_keys).as<int32_t>(),
+          .fp8 = at(op.fp8)};
 }
 
 }  // namespace

@@ -38,6 +38,8 @@ bool takes_heads(const kernels::AttentionNeeds& kernel, const HeadLayout& heads)
 bool GpuTarget::can_fuse(const KernelOp& op) const {
   if (const auto* rows = std::get_if<op::Rows>(&op))
     return codegen::plan_rows(rows->body).has_value();
+  if (const auto* forward = std::get_if<op::Attention>(&op))
+    return attention_->casts_out(shape_of(*forward));
   if (const auto* backward = std::get_if<op::AttentionBackward>(&op)) {
     return attention_->takes_ending(shape_of(backward->forward)) && codegen::endings_fit(*backward);
   }

@@ -172,6 +172,7 @@ class Partitioner {
             first ? placement_.of(*first)
                   : schedule_.temporary(frame_.tokens / frame_.length * attention.heads.heads,
                                         frame_.length, DType::f32);
+        cast_in_attention(id, attention);
         schedule_.append(attention, node.origin);
         break;
       }
@@ -221,6 +222,19 @@ class Partitioner {
     if (!placement_.is_fp8(cast) || !placement_.fp8(cast).plain) return {};
     progress_.mark_stored(cast);
     return placement_.fp8(cast);
+  }
+
+  void cast_in_attention(Id id, op::Attention& attention) {
+    const std::vector<Id>& users = progress_.users[id];
+    const auto cast = std::ranges::find_if(users, [&](Id user) {
+      return graph_[user].op == ir::Op::quantize && progress_.is_wanted(user);
+    });
+    if (!frame_.fuse || cast == users.end()) return;
+    const Fp8Values fp8 = placement_.fp8(*cast);
+    if (fp8.transposed || fp8.plain.dtype != DType::e4m3) return;
+    attention.fp8 = fp8;
+    if (target_.can_fuse(attention)) return progress_.mark_stored(*cast);
+    attention.fp8 = {};
   }
 
   op::Attention attention_of(const ir::Node& node, size_t operands) {

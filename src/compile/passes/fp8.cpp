@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "compile/passes/passes.h"
+#include "ir/heads.h"
 #include "ir/rewriter.h"
 
 namespace stoker {
@@ -14,8 +15,8 @@ using ir::Op;
 
 constexpr int64_t kFp8Multiple = 16;
 
-// Up to this width a matmul straight after attention is bound by memory, and casting attention's
-// result costs more than FP8 saves.
+// Up to this width a matmul is bound by memory, and a kernel that only casts its input costs more
+// than FP8 saves.
 constexpr int64_t kWidestUnprofitableCast = 512;
 
 bool is_fp8_matmul(const ir::Node& node) { return node.op == Op::matmul && node.in_fp8; }
@@ -116,7 +117,9 @@ class Caster {
     const auto quantized = [&](Id id) { return to.add({Op::quantize, {id}, to[id].shape, site}); };
     // Parts that are computed apart are cast where they are computed.
     ir::Node whole = x.node();
-    const auto is_computed = [&](Id part) { return ir::is_scalar(to[part].op); };
+    const auto is_computed = [&](Id part) {
+      return ir::is_scalar(to[part].op) || to[part].op == Op::result;
+    };
     const auto is_aligned = [&](Id part) { return to[part].shape.cols % kFp8Multiple == 0; };
     if (whole.op != Op::concat || std::ranges::none_of(whole.in, is_computed) ||
         !std::ranges::all_of(whole.in, is_aligned)) {
@@ -138,20 +141,25 @@ class Caster {
 
 }  // namespace
 
-ir::Graph choose_fp8(const ir::Graph& graph, int64_t tokens, bool include_head) {
+ir::Graph choose_fp8(const ir::Graph& graph, const Frame& frame, bool include_head,
+                     const Target& target) {
+  const auto needs_own_cast = [&](const ir::Node& source) {
+    if (source.op != Op::attention) return source.op == Op::slice;
+    return !frame.fuse ||
+           !target.can_fuse(op::Attention{.heads = head_layout(graph, source, frame.length)});
+  };
   ir::Rewriter rewriter(graph);
   return rewriter.run([&](Id id) {
     ir::Node node = rewriter.translated(id);
     if (node.op != Op::matmul && (node.op != Op::head_loss || !include_head)) {
       return rewriter.copy(id);
     }
-    const Op source = rewriter.to[node.in[0]].op;
     const auto [outputs, inputs] = rewriter.to[node.in[1]].shape;
     std::string& remark = rewriter.to.origin.remark;
-    if (tokens % kFp8Multiple != 0 || outputs % kFp8Multiple != 0 || inputs % kFp8Multiple != 0) {
+    if (frame.tokens % kFp8Multiple != 0 || outputs % kFp8Multiple != 0 ||
+        inputs % kFp8Multiple != 0) {
       remark = "not in FP8: its sizes are not multiples of 16";
-    } else if ((source == Op::attention || source == Op::slice) &&
-               inputs <= kWidestUnprofitableCast) {
+    } else if (inputs <= kWidestUnprofitableCast && needs_own_cast(graph[graph[id].in[0]])) {
       remark = "not in FP8: at this width the cast would cost more than it saves";
     }
     node.in_fp8 = remark.empty();

@@ -26,6 +26,7 @@ struct AttentionNeeds {
   int64_t (*workspace_bytes)(const AttentionShape&, bool deterministic);
   bool (*takes_ending)(const AttentionShape&) = [](const AttentionShape&) { return false; };
   bool takes_out_dots = false;
+  bool (*casts_out)(const AttentionShape&) = [](const AttentionShape&) { return false; };
 };
 
 extern const AttentionNeeds kHopperNeeds, kPortableNeeds, kCudnnNeeds;

@@ -33,8 +33,10 @@ const char* unsupported(const AttentionShape& shape) {
 }
 
 bool takes_ending(const AttentionShape& shape) {
-  return shape.head_size == 128 && shape.query_size() == 128;
+  return !is_wide(shape.head_size) && shape.query_size() == shape.head_size;
 }
+
+bool casts_out(const AttentionShape& shape) { return !is_wide(shape.head_size); }
 
 int64_t workspace_bytes(const AttentionShape& shape, bool /*deterministic*/) {
   return BackwardWorkspace(shape, backward_layout(shape)).bytes;
@@ -91,7 +93,8 @@ BackwardWorkspace::BackwardWorkspace(const AttentionShape& shape, const Backward
 
 }  // namespace hopper
 
-const AttentionNeeds kHopperNeeds = {"hopper", hopper::unsupported, hopper::workspace_bytes,
-                                     hopper::takes_ending, true};
+const AttentionNeeds kHopperNeeds = {
+    "hopper", hopper::unsupported, hopper::workspace_bytes, hopper::takes_ending,
+    true,     hopper::casts_out};
 
 }  // namespace stoker::kernels

@@ -7,6 +7,7 @@
 // across tiles, so one's output is stored under the other's products. The tensor cores bound head
 // size 128, and the exponentials head size 64.
 #include "kernels/ptx/mma.cuh"
+#include "kernels/sm90/attention/forward_cast.cuh"
 #include "kernels/sm90/attention/launching.cuh"
 #include "kernels/sm90/attention/passes.h"
 #include "kernels/sm90/attention/softmax.cuh"
@@ -26,6 +27,7 @@ struct Arguments {
   float* log_sum_exp;
   const int32_t* document_start;
   TileOrder order;
+  OutCast cast;
 };
 
 template <int kHeadSize>
@@ -84,7 +86,7 @@ class Attender {
 
  public:
   __device__ Attender(const Arguments& args, Storage<kHeadSize>& shared, int warp)
-      : args_(args), shared_(shared), warp_(warp) {}
+      : args_(args), shared_(shared), warp_(warp), caster_(args.cast) {}
 
   __device__ __forceinline__ void run() {
     if (!take_tile()) return;
@@ -119,6 +121,7 @@ class Attender {
       pack_all(weights_, scores_);
       store(ended.place, totals);
     }
+    if (args_.cast) caster_.finish(args_.cast);
     tma_wait_read();
   }
 
@@ -217,14 +220,16 @@ class Attender {
     const float sums[2] = {totals.row_sum(0), totals.row_sum(1)};
     totals.store_log_sum_exp(args_.log_sum_exp, args_.sizes,
                              {place.position + upper_row(), place.head, place.batch}, sums);
-    store_rows(args_.out, {place.position + warp_ * kWarpRows, place.head, place.batch},
-               shared_offset(shared_.out[warp_]), output_, __fdividef(1, sums[0]),
+    const Place rows = {place.position + warp_ * kWarpRows, place.head, place.batch};
+    store_rows(args_.out, rows, shared_offset(shared_.out[warp_]), output_, __fdividef(1, sums[0]),
                __fdividef(1, sums[1]));
+    if (args_.cast) caster_.cast(args_.cast, args_.sizes, rows, shared_.out[warp_]);
   }
 
   const Arguments& args_;
   Storage<kHeadSize>& shared_;
   const int warp_;
+  OutCaster<kHeadSize> caster_;
   RingCursor<1> q_cursor_;
   Cursor ring_, keys_, values_;
   QueryTile tile_;
@@ -280,6 +285,8 @@ void attention_forward(const AttentionForward& pass, cudaStream_t stream) {
       .log_sum_exp = pass.log_sum_exp,
       .document_start = pass.document_start,
       .order = query_tile_order(shape),
+      .cast = {pass.fp8.plain.as<uint8_t>(), pass.fp8.plain.pitch(),
+               static_cast<int>(shape.head_size), pass.fp8.scale},
   };
   with_kernel_sizes(
       shape, [&]<int kHeadSize, int kKeySize>() { launch<kHeadSize, kKeySize>(args, stream); });
