@@ -96,7 +96,7 @@ void write_ending(const op::AttentionBackward& op, size_t part, Binding& binding
   text.close();
   writer.write_rows();
   text.close();
-  writer.write_end();
+  writer.write_end("rows.lane");
   text.close();
 }
 

@@ -297,10 +297,11 @@ void PackWriter::write_cast(size_t number) {
   text.close();
 }
 
-void PackWriter::write_end() {
+void PackWriter::write_end(const std::string& lane) {
   for (size_t number = 0; number < body_.sinks.size(); ++number) {
     if (const Value scale = body_.sinks[number].fp8.scale) {
-      text_->line("raise_amax({}, amax{});", binding_->pointer(scale, "Fp8Scale"), number);
+      text_->line("raise_amax({}, amax{}{});", binding_->pointer(scale, "Fp8Scale"), number,
+                  lane.empty() ? "" : ", " + lane);
     }
   }
 }

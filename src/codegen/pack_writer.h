@@ -39,7 +39,8 @@ class PackWriter {
   void write_unpack(const std::string& slot);
   // The other steps, and the stores and casts among the sinks.
   void write_rows();
-  void write_end();
+  // `lane`, if given, names the thread's place in its warp.
+  void write_end(const std::string& lane = "");
 
   // Element (r, p, i) of a step.
   std::string at(int32_t step) const;

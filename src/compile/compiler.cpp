@@ -64,7 +64,7 @@ ir::Graph training_graph(const ir::Graph& model, Frame& frame, const TrainingOpt
                          const Target& target, const GradientEnds& ends) {
   const Target::Abilities abilities = target.abilities();
   ir::Graph graph = fitted_to_kernels(model, frame, target);
-  if (options.fp8) graph = choose_fp8(graph, frame, options.fp8_head, target);
+  if (options.fp8) graph = choose_fp8(graph, frame.tokens, options.fp8_head);
   graph = differentiate(expand_losses(graph, frame.fuse && abilities.hides_epilogues),
                         frame.loss_scale, frame.fuse && abilities.takes_out_dots, ends);
   if (options.recompute != Recompute::none) graph = recompute(graph, options.recompute);

@@ -101,7 +101,8 @@ TEST_F(StartUpCheck, TriesEveryAttentionEvenIfOneWasNamed) {
 }
 
 TEST_F(StartUpCheck, KeepsFp8WhenAnotherKernelCannotBeLaunched) {
-  gpu.spoil("out.d_weight: matmul on hopper");
+  request.fp8_head = false;
+  gpu.spoil("head.d_weight: matmul on hopper");
   gpu.damage = Damage::failed_launch;
   EXPECT_THAT(choose().findings.fallbacks, ElementsAre(EndsWith("train.kernels=portable")));
 }

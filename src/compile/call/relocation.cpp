@@ -235,7 +235,8 @@ class Relocator {
   // A large table's gradient is mostly zeros. If one scatter makes it, that writes the caller's
   // tensor itself, which spares clearing and converting a sum in f32.
   void scatter_in_place(Stretch& stretch, Value factor, const Target& target) {
-    const auto [first, last] = stretch.late.value_or(Lifetime{});
+    if (!stretch.late) return;
+    const auto [first, last] = *stretch.late;
     const Value table = input(stretch.inputs.front());
     if (stretch.early || first != last || table.rows != stretch.home.rows ||
         table.cols != stretch.home.cols)
@@ -276,7 +277,7 @@ class Relocator {
     std::map<size_t, Members> starts, ends;
     std::vector<const Stretch*> late;
     for (auto& [key, stretch] : stretches_) {
-      if (stretch.late) scatter_in_place(stretch, factor, target);
+      scatter_in_place(stretch, factor, target);
       if (stretch.late) late.push_back(&stretch);
       if (stretch.is_gradient && !stretch.late) finish(stretch, ends[split]);
     }

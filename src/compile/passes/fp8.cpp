@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "compile/passes/passes.h"
-#include "ir/heads.h"
 #include "ir/rewriter.h"
 
 namespace stoker {
@@ -15,7 +14,7 @@ using ir::Op;
 
 constexpr int64_t kFp8Multiple = 16;
 
-// Up to this width a matmul is bound by memory, and a kernel that only casts its input costs more
+// Up to this width a matmul is bound by memory, and a kernel that only casts a slice costs more
 // than FP8 saves.
 constexpr int64_t kWidestUnprofitableCast = 512;
 
@@ -141,25 +140,19 @@ class Caster {
 
 }  // namespace
 
-ir::Graph choose_fp8(const ir::Graph& graph, const Frame& frame, bool include_head,
-                     const Target& target) {
-  const auto needs_own_cast = [&](const ir::Node& source) {
-    if (source.op != Op::attention) return source.op == Op::slice;
-    return !frame.fuse ||
-           !target.can_fuse(op::Attention{.heads = head_layout(graph, source, frame.length)});
-  };
+ir::Graph choose_fp8(const ir::Graph& graph, int64_t tokens, bool include_head) {
   ir::Rewriter rewriter(graph);
   return rewriter.run([&](Id id) {
     ir::Node node = rewriter.translated(id);
     if (node.op != Op::matmul && (node.op != Op::head_loss || !include_head)) {
       return rewriter.copy(id);
     }
+    const Op source = rewriter.to[node.in[0]].op;
     const auto [outputs, inputs] = rewriter.to[node.in[1]].shape;
     std::string& remark = rewriter.to.origin.remark;
-    if (frame.tokens % kFp8Multiple != 0 || outputs % kFp8Multiple != 0 ||
-        inputs % kFp8Multiple != 0) {
+    if (tokens % kFp8Multiple != 0 || outputs % kFp8Multiple != 0 || inputs % kFp8Multiple != 0) {
       remark = "not in FP8: its sizes are not multiples of 16";
-    } else if (inputs <= kWidestUnprofitableCast && needs_own_cast(graph[graph[id].in[0]])) {
+    } else if (source == Op::slice && inputs <= kWidestUnprofitableCast) {
       remark = "not in FP8: at this width the cast would cost more than it saves";
     }
     node.in_fp8 = remark.empty();

@@ -39,6 +39,7 @@ ir::Graph pad_narrow_keys(const ir::Graph& graph, int64_t length, const Target& 
       node.in[0] = with_padded_heads(rewriter[old.in[0]] * gain, size, wide).id;
       node.in[1] = with_padded_heads(rewriter[old.in[1]], size, wide).id;
     }
+    rewriter.to.origin.remark = "q and k are padded to the size of v";
     return make(rewriter.to, node);
   });
 }

@@ -11,31 +11,14 @@
 // structure and never a name, so a model that misses one is slower and still right.
 namespace stoker {
 
-// A tensor that exists in FP8.
-struct Fp8Site {
-  std::string name;  // does not depend on the micro-batch
-  DType dtype;
-};
-
-// What a graph leaves open.
-struct Frame {
-  int64_t tokens = 0;
-  int64_t length = 1;
-  std::vector<Value> bound;  // by the number of an input or an output
-  std::vector<Fp8Site> fp8_sites;
-  float loss_scale = 0;  // of the loss kernels' gradients
-  bool fuse = true;      // whether heavy ops get bodies
-};
-
 // A matmul with few outputs, such as a gate, is a few row sums.
 ir::Graph sum_narrow_matmuls(const ir::Graph& graph);
 
 // Gives q and k the head size of v, with zeros, where the target's attention needs that.
 ir::Graph pad_narrow_keys(const ir::Graph& graph, int64_t length, const Target& target);
 
-// Marks the matmuls that gain from FP8.
-ir::Graph choose_fp8(const ir::Graph& graph, const Frame& frame, bool include_head,
-                     const Target& target);
+// Marks the matmuls that gain from FP8, in a pass of that many tokens.
+ir::Graph choose_fp8(const ir::Graph& graph, int64_t tokens, bool include_head);
 
 // What a head's gradients are made of. The logits' gradient is `gradient` times `row_scales`.
 struct HeadParts {
@@ -72,6 +55,12 @@ enum class Recompute : uint8_t {
 
 ir::Graph recompute(const ir::Graph& graph, Recompute level);
 
+// A tensor that exists in FP8.
+struct Fp8Site {
+  std::string name;  // does not depend on the micro-batch
+  DType dtype;
+};
+
 // Region::fp8_scales has a row for each site, which starts with its Fp8Scale. The padding gives
 // each the 16-byte alignment that cuBLASLt may ask for.
 inline constexpr int64_t kFp8ScaleStride = 4;
@@ -92,6 +81,16 @@ ir::Graph align_operands(const ir::Graph& graph);
 
 // Copies each part of a concat that cannot simply be computed in its place there.
 ir::Graph own_concat_parts(const ir::Graph& graph);
+
+// What a graph leaves open.
+struct Frame {
+  int64_t tokens = 0;
+  int64_t length = 1;
+  std::vector<Value> bound;  // by the number of an input or an output
+  std::vector<Fp8Site> fp8_sites;
+  float loss_scale = 0;  // of the loss kernels' gradients
+  bool fuse = true;      // whether heavy ops get bodies
+};
 
 // Appends kernels that compute the roots. It gives each heavy op as much of the work around it as
 // the target takes, and stores whichever values cost the fewest bytes.

@@ -136,9 +136,11 @@ __device__ __forceinline__ float2 from_fp8_pair(uint16_t pair) {
 __device__ __forceinline__ void settle(float& part) { part = __shfl_xor_sync(kAllLanes, part, 1); }
 
 // The whole warp calls this. Magnitudes order as their bits do.
-__device__ __forceinline__ void raise_amax(Fp8Scale* scale, float magnitude) {
+__device__ __forceinline__ void raise_amax(Fp8Scale* scale, float magnitude,
+                                           uint32_t thread = threadIdx.x +
+                                                             threadIdx.y * blockDim.x) {
   const uint32_t bits = __reduce_max_sync(kAllLanes, __float_as_uint(magnitude));
-  if (ptx::fresh_lane_index() == 0) {
+  if (thread % 32 == 0) {
     atomicMax(reinterpret_cast<uint32_t*>(&scale->amax), bits);
   }
 }

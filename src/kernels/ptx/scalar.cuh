@@ -27,13 +27,6 @@ __device__ __forceinline__ float fast_exp2(float exponent) {
   return result;
 }
 
-// Asked for anew, where the compiler would keep it and all that follows from it in registers.
-__device__ __forceinline__ uint32_t fresh_lane_index() {
-  uint32_t lane;
-  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-  return lane % 32;
-}
-
 // No branch. One that may diverge costs the loop around it the use of uniform registers.
 __device__ __forceinline__ void store_if(bool wanted, float* to, float value) {
   asm volatile(

@@ -19,6 +19,13 @@ __device__ __forceinline__ int token_of(const Sizes& sizes, int batch, int posit
   return batch * sizes.length + min(position, sizes.length - 1);
 }
 
+// Asked for anew, or all that follows from it would be kept in registers between endings.
+__device__ __forceinline__ uint32_t fresh_lane_index() {
+  uint32_t lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane % kWarpThreads;
+}
+
 // The rows that a lane goes down, with kLanes lanes on each. Unless sequences may end within a
 // warp's rows, those are neighbours in memory, which spares most of the arithmetic on addresses.
 template <int kLanes, bool kRagged>
