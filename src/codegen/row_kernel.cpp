@@ -65,15 +65,18 @@ class RowKernel {
     text_.line("#include \"kernels/generated/packs.cuh\"");
     text_.line("using namespace stoker;\nusing namespace kernels;\nusing namespace generated;");
     // Left to itself, ptxas spills in the busiest kernels to fit one more block.
-    const bool is_busy =
-        body_.find(Sink::Kind::total) != nullptr &&
-        (std::ranges::any_of(body_.sinks, is_transposed_cast) || layout_.threads > kLeastThreads ||
-         std::ranges::any_of(body_.steps, splits_packs));
+    const bool has_strips = std::ranges::any_of(body_.sinks, is_transposed_cast);
+    const bool is_busy = body_.find(Sink::Kind::total) != nullptr &&
+                         (has_strips || layout_.threads > kLeastThreads ||
+                          std::ranges::any_of(body_.steps, splits_packs));
     text_.open(
         "extern \"C\" __global__ void __launch_bounds__({}{}) stoker_kernel(const "
         "__grid_constant__ "
         "BodyArguments body)",
-        layout_.threads, is_busy ? ", 1" : "");
+        layout_.threads,
+        is_busy      ? ", 1"
+        : has_strips ? ", kLeastBlocksWithStrips"
+                     : "");
     text_.line("const uint32_t lane = threadIdx.x % {};", layout_.lanes);
     text_.line("const uint32_t unit_start = (blockIdx.x * {} + threadIdx.x / {}) * {};",
                plan_.across / layout_.lanes, layout_.lanes, layout_.unit);

@@ -207,7 +207,7 @@ def test_a_frozen_table_keeps_its_precision(device):
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
 @pytest.mark.parametrize("cols", [64, 40])
 def test_a_tables_gradient_is_written_in_place(device, dtype, cols):
-    rows, tokens = 5000, 700
+    rows, tokens = 5000, 1024
     g = Graph()
     ids, shares = g.input(TOKENS, 1, "int64"), g.input(TOKENS, 64, "f32")
     table, weight = g.input(rows, cols, dtype, needs_gradient=True), g.input(64, cols, "f32")

@@ -173,7 +173,8 @@ class ShiftedKeysInPlace(Plain):
 class RolledDifferences(Plain):
     def embed(self, tokens):
         e = super().embed(tokens)
-        steps = F.normalize(e[:, 1:] - e[:, :-1], dim=-1) / e[:, :-1].square().sum(-1, True).sqrt()
+        change = e[:, 1:] - 0.5 * e[:, :-1]  # never zero, where its direction has no gradient
+        steps = F.normalize(change, dim=-1) / e[:, :-1].square().sum(-1, True).sqrt()
         return e + F.pad(steps, (0, 0, 1, 0)) + 0.1 * e.roll(2, 1)
 
 

@@ -171,6 +171,14 @@ __device__ __forceinline__ void add_to(float* to, const float* values) {
   }
 }
 
+// For __launch_bounds__. Where shared memory holds the strips of only a few blocks, ptxas should
+// not spill to fit more. 0 leaves that to it.
+#if __CUDA_ARCH__ == 860 || __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200
+inline constexpr int kLeastBlocksWithStrips = 1;
+#else
+inline constexpr int kLeastBlocksWithStrips = 0;
+#endif
+
 // kStripRows rows of the FP8 values that kLanes neighbouring threads hold, eight each, on their way
 // to a transposed copy.
 template <int kLanes>
