@@ -29,9 +29,9 @@ bool is_wide_load(const Step& step) {
 bool fits(const Body& body, int64_t head_size) {
   const auto is_readable = [&](const Step& step) {
     const ColumnMap& map = step.map;
+    // Another roll would read and compute its values twice, and a kernel of its own is then faster.
     if (map.roll_group != 0 && step.by_row &&
-        (head_size % map.roll_group != 0 || map.roll_group % kLaneChannels != 0 ||
-         map.roll_by % kLaneChannels != 0)) {
+        (map.roll_group != head_size || map.roll_by != head_size / 2)) {
       return false;
     }
     if (step.op != ir::Op::input) return true;
