@@ -78,17 +78,7 @@ template <int kHeadSize>
 __global__ void __launch_bounds__(kWideThreads, 1)
     wide_attention_forward_kernel(const __grid_constant__ WideForwardArguments args) {
   auto& shared = shared_storage<WideForwardStorage<kHeadSize>>();
-  if (threadIdx.x == 0) shared.init();
-  __syncthreads();
-
-  const int warp = warp_uniform(threadIdx.x / 32);
-  if (warp < 4) {
-    shrink_registers<24>();
-    if (warp == 0 && elect_one()) load_walks(args.walk, shared);
-  } else {
-    grow_registers<240>();
-    attend<kHeadSize>(args, shared, warp - 4);
-  }
+  run_walks(args.walk, shared, [&](int warp) { attend<kHeadSize>(args, shared, warp); });
 }
 
 }  // namespace

@@ -91,17 +91,8 @@ template <int kHeadSize>
 __global__ void __launch_bounds__(kWideThreads, 1)
     wide_query_gradients_kernel(const __grid_constant__ WideQueryArguments args) {
   auto& shared = shared_storage<WideQueryStorage<kHeadSize>>();
-  if (threadIdx.x == 0) shared.init();
-  __syncthreads();
-
-  const int warp = warp_uniform(threadIdx.x / 32);
-  if (warp < 4) {
-    shrink_registers<24>();
-    if (warp == 0 && elect_one()) load_walks(args.walk, shared);
-  } else {
-    grow_registers<240>();
-    sum_query_gradients<kHeadSize>(args, shared, warp - 4);
-  }
+  run_walks(args.walk, shared,
+            [&](int warp) { sum_query_gradients<kHeadSize>(args, shared, warp); });
 }
 
 }  // namespace

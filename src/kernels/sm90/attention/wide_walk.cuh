@@ -91,6 +91,23 @@ __device__ __forceinline__ void load_walks(const WalkArguments<kResident>& args,
   }
 }
 
+// A block's whole work. Each multiplying warp calls multiply(its number).
+template <int kResident, typename Storage, typename Multiply>
+__device__ __forceinline__ void run_walks(const WalkArguments<kResident>& args, Storage& shared,
+                                          Multiply multiply) {
+  if (threadIdx.x == 0) shared.init();
+  __syncthreads();
+
+  const int warp = warp_uniform(threadIdx.x / 32);
+  if (warp < 4) {
+    shrink_registers<24>();
+    if (warp == 0 && elect_one()) load_walks(args, shared);
+  } else {
+    grow_registers<240>();
+    multiply(warp - 4);
+  }
+}
+
 // A multiplying warp's way through the tiles that its block draws.
 template <typename Storage>
 class Walk {
